@@ -1,0 +1,1 @@
+"""CPU collectives over a TCP mesh, with trio's structured concurrency."""

@@ -1,0 +1,1 @@
+"""What a user holds: the mesh, its groups and its mailboxes."""

@@ -1,0 +1,1 @@
+"""From addresses to authenticated connections."""

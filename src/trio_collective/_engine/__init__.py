@@ -1,0 +1,1 @@
+"""The running mesh: links, peers, lanes, the scope and its ending."""

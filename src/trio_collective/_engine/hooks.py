@@ -1,0 +1,38 @@
+"""What the test harness sets, per rank, to run many ranks in one process."""
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import Protocol
+
+import trio
+
+
+class Observed(Protocol):
+    """A mesh as the harness sees it, from before it connects."""
+
+    #: Set just before the body of the block starts.
+    entered: trio.Event
+    #: Whether the mesh has failed, or its body has ended.
+    closed: bool
+
+    def describe(self) -> str:
+        """Say in one line what this rank is waiting in, or last did."""
+
+    def stall_timer_paused(self) -> AbstractContextManager[None]:
+        """Hide from the run loop, for a moment, a timer that can only log a warning."""
+
+
+#: Called with each mesh that is opened in this context.
+observer: ContextVar[Callable[[Observed], None] | None] = ContextVar("observer", default=None)
+
+#: The host name and process id to go by. Real ones would differ between replays of a seed.
+identity: ContextVar[tuple[str, int] | None] = ContextVar("identity", default=None)
+
+
+def whereabouts() -> str:
+    """Name this process as its peers' errors will."""
+    host, pid = identity.get() or (socket.gethostname(), os.getpid())
+    return f"{host}, pid {pid}"

@@ -1,0 +1,1 @@
+"""The wire formats. Nothing here does I/O."""
