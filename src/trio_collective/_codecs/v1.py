@@ -1,0 +1,104 @@
+"""The functions that our pickles call at the receiver.
+
+This module's name, the names in BUILDERS and their arguments go on the wire, so they never
+change: another format would be a module `v2` beside this one. Every argument is a peer's.
+
+A dtype is described in plain data, as one of:
+
+    "<f4"                                          numpy's `dtype.str`
+    (description, shape)                           a subarray, as the type of a field
+    {"names": [...], "formats": [description, ...], "offsets": [...], "titles": [...],
+     "itemsize": int, "aligned": bool}             a structure
+"""
+
+import enum
+import math
+import re
+from pickle import UnpicklingError
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import numpy as np
+
+# Only kinds whose items are just bytes: neither "O" nor "T", which hold pointers.
+SIMPLE_DTYPE = re.compile(r"[<>|](?:[biufcSUV][0-9]+|[Mm]8(?:\[[0-9]*[A-Za-z]+\])?)")
+_STRUCTURE_KEYS = {"names", "formats", "offsets", "titles", "itemsize", "aligned"}
+
+
+def array(dtype: object, shape: object, data: object) -> "np.ndarray[Any, Any]":
+    """Make a writable array from its items' bytes in C order."""
+    import numpy as np
+
+    item = _dtype(dtype)
+    lengths = _shape(shape)
+    if item.subdtype is not None:
+        raise UnpicklingError("only a field's dtype can be a subarray")
+    if not isinstance(data, bytes | bytearray):
+        raise UnpicklingError(f"an array's data must be bytes, not {type(data).__name__}")
+    needed = math.prod(lengths) * item.itemsize
+    if len(data) != needed:
+        raise UnpicklingError(f"an array needs {needed} bytes but has {len(data)}")
+    writable = data if isinstance(data, bytearray) else bytearray(data)
+    # frombuffer holds on to the buffer, so the rest of the pickle cannot resize it.
+    return np.ndarray(lengths, item, np.frombuffer(writable, np.uint8))
+
+
+def scalar(dtype: object, data: object) -> object:
+    """Make a numpy scalar from its bytes."""
+    return array(dtype, (), data)[()]
+
+
+def member(cls: object, name: str) -> enum.Enum:
+    """Find a member of an enum."""
+    if not isinstance(cls, enum.EnumType):
+        raise UnpicklingError("the pickle asks for a member of something that is no enum")
+    found: enum.Enum | None = cls.__members__.get(name)
+    if found is None:
+        raise UnpicklingError(f"the enum {cls.__qualname__} has no member {name!r:.200}")
+    return found
+
+
+def exception(cls: object, args: tuple[object, ...], attributes: dict[str, object]) -> object:
+    """Make an exception without its own `__init__`, whose parameters need not be its `args`."""
+    if not (isinstance(cls, type) and issubclass(cls, BaseException)):
+        raise UnpicklingError("the pickle asks for an exception of a class that is none")
+    error = cls.__new__(cls, *args)
+    initializers = (vars(base).get("__init__") for base in cls.__mro__)
+    built_in = next(init for init in initializers if init and not isinstance(init, FunctionType))
+    built_in(error, *args)
+    for name, value in attributes.items():
+        object.__setattr__(error, name, value)  # The class may be frozen.
+    return error
+
+
+def instance(cls: object, keywords: dict[str, object]) -> object:
+    """Call a class with keyword arguments, for which pickle has no opcode."""
+    if not isinstance(cls, type):
+        raise UnpicklingError("the pickle asks for an instance of something that is no class")
+    return cls(**keywords)
+
+
+BUILDERS = (array, scalar, member, exception, instance)
+
+
+def _shape(shape: object) -> tuple[int, ...]:
+    if type(shape) is not tuple or not all(type(n) is int and n >= 0 for n in shape):
+        raise UnpicklingError("an array's shape must be a tuple of lengths")
+    return shape
+
+
+def _dtype(description: Any) -> "np.dtype[Any]":
+    import numpy as np
+
+    recipe: Any
+    if type(description) is str and SIMPLE_DTYPE.fullmatch(description):
+        recipe = description
+    elif type(description) is tuple and len(description) == 2:
+        recipe = (_dtype(description[0]), _shape(description[1]))
+    elif type(description) is dict and description.keys() == _STRUCTURE_KEYS:
+        recipe = description | {"formats": [_dtype(field) for field in description["formats"]]}
+    else:
+        raise UnpicklingError(f"{description!r:.200} describes no admitted dtype")
+    dtype: np.dtype[Any] = np.dtype(recipe)
+    return dtype
