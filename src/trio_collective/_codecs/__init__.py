@@ -45,7 +45,7 @@ class Pickle:
     def __init__(self, *, allow: Iterable[type | ModuleType] = (), trust: bool = False) -> None:
         if not isinstance(trust, bool):
             raise TypeError(f"trust must be True or False, not {trust!r}")
-        self.__attrs_init__(AllowList.of(allow), trust)  # type: ignore[attr-defined]
+        self.__attrs_init__(AllowList.of(allow), trust)
 
     def __repr__(self) -> str:
         names = sorted(full_name(entry) for entry in self._allow_list.entries)

@@ -89,8 +89,8 @@ class _ListedUnpickler(pickle.Unpickler):
 
 
 class _StandInClass(type):
-    # BUILD looks this up on its target, and a metaclass's property outranks the class's method.
-    __setstate__ = property(_refuse_state)
+    # Opcodes look these up on their target, and a metaclass's property outranks a method.
+    __setstate__ = append = extend = add = property(_refuse_state)
 
 
 class _StandIn(metaclass=_StandInClass):
@@ -108,7 +108,9 @@ class _ConstantStandIn(_StandIn):
     """For what is complete once made, and may be shared, as an enum's members are."""
 
     __slots__ = ()
-    __setstate__ = _refuse_state
+
+    def __setstate__(self, /, *args: object, **kwargs: object) -> None:
+        _refuse_state()
 
 
 class _Rehearsal(_ListedUnpickler):

@@ -55,10 +55,8 @@ def reduce_instance(value: Any) -> Reduction | str:
         return _reduce_exception(value, *reduction[1:])
     if reduction[0] is not cls:
         if getattr(reduction[0], "__module__", None) == "msgspec._utils":  # Keyword-only fields.
-            return v1.instance, (
-                cls,
-                {name: getattr(value, name) for name in cls.__struct_fields__},
-            )
+            keywords = {name: getattr(value, name) for name in cls.__struct_fields__}
+            return v1.instance, (cls, keywords)
         if (cls.__module__, cls.__qualname__) == ("zoneinfo", "ZoneInfo"):
             return cls, (value.key,)
     if len(reduction) > 2 and type(reduction[2]) is dict and "__orig_class__" in reduction[2]:
@@ -88,6 +86,8 @@ def _describe(dtype: "np.dtype[Any]") -> object:
     if dtype.subdtype is not None:
         return _describe(dtype.base), dtype.shape
     if dtype.names is not None and dtype.fields is not None:
+        if dtype.kind != "V":
+            raise UnsupportedDtype(f"its dtype {dtype} is a union; send a .view() instead")
         fields = [dtype.fields[name] for name in dtype.names]
         return {
             "names": list(dtype.names),

@@ -1,0 +1,823 @@
+import collections
+import copyreg
+import dataclasses
+import datetime as dt
+import decimal
+import enum
+import fractions
+import os
+import pathlib
+import pickle
+import subprocess
+import sys
+import textwrap
+import threading
+import types
+import uuid
+import zoneinfo
+from concurrent.futures import ThreadPoolExecutor
+from typing import Generic, NamedTuple, TypeVar
+
+import attrs
+import msgspec
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as np_st
+
+from trio_collective._codecs import Codec, Pickle, v1
+
+THIS_MODULE = sys.modules[__name__]
+PLAIN = Pickle()
+OURS = Pickle(allow=[THIS_MODULE])
+TRUSTING = Pickle(trust=True)
+T = TypeVar("T")
+
+listed_codecs = pytest.mark.parametrize("codec", [PLAIN, OURS], ids=["plain", "allow"])
+all_codecs = pytest.mark.parametrize(
+    "codec", [PLAIN, OURS, TRUSTING], ids=["plain", "allow", "trust"]
+)
+seeded = settings(derandomize=True, deadline=None, database=None)
+
+
+class Color(enum.Enum):
+    RED = 1
+    OPAQUE = object()
+
+
+class Level(enum.IntEnum):
+    LOW = 1
+
+
+class Word(enum.StrEnum):
+    YES = "yes"
+
+
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
+class Bits(enum.IntFlag):
+    ONE = 1
+
+
+@dataclasses.dataclass
+class Request:
+    body: object
+
+    @dataclasses.dataclass(frozen=True)
+    class Nested:
+        number: int
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class Slotted:
+    number: int
+
+
+@dataclasses.dataclass
+class Box(Generic[T]):
+    item: T
+
+
+@attrs.frozen
+class Record:
+    number: int
+
+
+class Point(NamedTuple):
+    x: int
+    y: int
+
+
+class Struct(msgspec.Struct, frozen=True):
+    number: int
+
+
+class KeywordStruct(msgspec.Struct, kw_only=True):
+    number: int
+
+
+class Tags(list):
+    pass
+
+
+class Text(str):
+    pass
+
+
+class Real(np.float64):
+    pass
+
+
+class Meta(type):
+    pass
+
+
+class WithMeta(metaclass=Meta):
+    pass
+
+
+class SimpleError(Exception):
+    pass
+
+
+class JobError(Exception):
+    def __init__(self, job, *, reason):
+        super().__init__(f"job {job}: {reason}")
+        self.job = job
+
+
+class MissingShard(FileNotFoundError):
+    def __init__(self, shard):
+        super().__init__(2, "no such shard", f"shard-{shard}")
+
+
+@attrs.frozen(kw_only=True)
+class FrozenError(Exception):
+    job: int
+
+
+class Reduces:
+    """Pickles as whatever reduction it is given."""
+
+    def __init__(self, *reduction):
+        self.reduction = reduction
+
+    def __reduce__(self):
+        return self.reduction if len(self.reduction) > 1 else self.reduction[0]
+
+
+class Spy:
+    calls = 0
+
+    def __init__(self):
+        Spy.calls += 1
+
+    def __call__(self):
+        Spy.calls += 1
+
+
+class Envelope:
+    """Uses the codec from inside the codec."""
+
+    def __init__(self, content):
+        self.content = content
+
+    def __getstate__(self):
+        return OURS.encode(self.content)
+
+    def __setstate__(self, state):
+        self.content = OURS.decode(state)
+
+
+def helper():
+    Spy.calls += 1
+
+
+def round_trip(codec, value):
+    return codec.decode(codec.encode(value))
+
+
+def named(module, qualname):
+    """The opcodes that push a global."""
+    parts = [part.encode() for part in (module, qualname)]
+    pushes = [pickle.SHORT_BINUNICODE + bytes([len(part)]) + part for part in parts]
+    return b"".join(pushes) + pickle.STACK_GLOBAL
+
+
+def pushed(value):
+    """The opcodes that push a value."""
+    return pickle.dumps(value, 3)[2:-1]
+
+
+def program(*opcodes):
+    return b"\x80\x05" + b"".join(opcodes) + pickle.STOP
+
+
+def run_python(tmp_path, source):
+    script = tmp_path / "script.py"
+    script.write_text(textwrap.dedent(source))
+    subprocess.run([sys.executable, script], check=True, timeout=100)
+
+
+# Plain data
+
+plain_keys = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.integers(),
+    st.floats(allow_nan=False),
+    st.complex_numbers(allow_nan=False),
+    st.text(),
+    st.binary(),
+    st.just(...),
+    st.builds(range, st.integers(), st.integers()),
+    st.dates(),
+    st.times(),
+    st.datetimes(timezones=st.sampled_from([None, dt.UTC, dt.timezone(dt.timedelta(0, 60), "X")])),
+    st.timedeltas(),
+)
+plain_data = st.recursive(
+    plain_keys | st.slices(9) | st.builds(bytearray, st.binary()),
+    lambda inner: st.one_of(
+        st.lists(inner),
+        st.tuples(inner, inner),
+        st.dictionaries(plain_keys, inner),
+        st.sets(plain_keys),
+        st.frozensets(plain_keys),
+    ),
+    max_leaves=8,
+)
+
+
+@seeded
+@given(plain_data)
+def test_plain_data_survives(value):
+    for codec in PLAIN, OURS, TRUSTING:
+        result = round_trip(codec, value)
+        assert (type(result), result) == (type(value), value)
+
+
+@all_codecs
+def test_the_protocol_is_5(codec):
+    assert codec.encode(None) == b"\x80\x05N."
+
+
+@all_codecs
+@pytest.mark.parametrize("buffer", [bytearray, memoryview])
+def test_any_buffer_decodes(codec, buffer):
+    assert codec.decode(buffer(codec.encode([1, 2j]))) == [1, 2j]
+
+
+def test_cycles_and_shared_objects_keep_their_shape():
+    array = np.arange(3)
+    request = Request([array, array])
+    request.body.append(request)
+    result = round_trip(OURS, request)
+    assert result.body[0] is result.body[1]
+    assert result.body[2] is result
+
+
+# Arrays
+
+GRID = np.arange(24, dtype="i4").reshape(4, 6)
+NESTED = np.dtype([("a", "u1"), (("title", "b"), ">f8", (2, 3)), ("c", [("d", "M8[s]")])], True)
+
+
+def check_array(codec, array):
+    result = round_trip(codec, array)
+    assert type(result) is np.ndarray
+    assert (result.dtype, result.shape) == (array.dtype, array.shape)
+    assert result.dtype.isalignedstruct == array.dtype.isalignedstruct
+    assert result.flags.writeable
+    assert result.flags.aligned
+    assert not np.shares_memory(result, array)
+    return result
+
+
+@all_codecs
+@pytest.mark.parametrize(
+    "array",
+    [
+        GRID,
+        GRID.T,
+        GRID[::-1, ::2],
+        GRID[:0],
+        GRID.astype(">i8"),
+        GRID.astype(np.clongdouble),
+        GRID.astype("m8[25ms]"),
+        np.broadcast_to(7, (2, 3)),
+        np.frombuffer(b"read-only", "i2", 4, 1),
+        np.array(1.5),
+        np.arange(100_000),
+        np.ones(3, NESTED),
+        np.ones(3, NESTED)[["c", "a"]],
+        np.zeros(3, []),
+        np.zeros(3, "V0"),
+        np.zeros(3, [("empty", "S0"), ("number", "i1")])["empty"],
+    ],
+)
+def test_arrays_come_back_equal_and_writable(codec, array):
+    assert np.array_equal(check_array(codec, array), array)
+
+
+@seeded
+@given(np_st.arrays(np_st.nested_dtypes(max_leaves=4), np_st.array_shapes(min_dims=0, min_side=0)))
+def test_arrays_of_any_dtype_keep_their_bytes(array):
+    assert check_array(PLAIN, array).tobytes() == array.tobytes()
+
+
+@pytest.mark.parametrize(
+    "scalar",
+    [
+        np.True_,
+        np.int8(-3),
+        np.uint64(2**64 - 1),
+        np.float16(0.5),
+        np.float64(0.1),
+        np.longdouble(1) / 3,
+        np.complex64(1j),
+        np.str_("héllo"),
+        np.str_(""),
+        np.bytes_(b""),
+        np.void(b"ab"),
+        np.datetime64("2020-02-29"),
+        np.timedelta64(3, "ns"),
+        np.ones(1, NESTED)[0],
+    ],
+)
+def test_numpy_scalars_keep_their_type(scalar):
+    result = round_trip(PLAIN, scalar)
+    assert (type(result), result.dtype) == (type(scalar), scalar.dtype)
+    assert result == scalar
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "data", "message"),
+    [
+        ("|O", (1,), bytes(8), "no admitted dtype"),
+        ("|O8", (1,), bytes(8), "no admitted dtype"),
+        ("T", (1,), bytes(16), "no admitted dtype"),
+        ("<i8,O", (1,), bytes(16), "no admitted dtype"),
+        ([("a", "O")], (1,), bytes(8), "no admitted dtype"),
+        (("|O", (1,)), (1,), bytes(8), "no admitted dtype"),
+        ({"names": ["a"], "formats": ["<i8"]}, (1,), bytes(8), "no admitted dtype"),
+        (("<i8", (1,)), (1,), bytes(8), "subarray"),
+        ("<i8", (-1,), bytes(8), "shape"),
+        ("<i8", (1.0,), bytes(8), "shape"),
+        ("<i8", 1, bytes(8), "shape"),
+        ("<i8", (1,), 8, "must be bytes"),
+        ("<i8", (2,), bytes(8), "needs 16 bytes but has 8"),
+        ("<i8", (), bytes(9), "needs 8 bytes but has 9"),
+        ("<i8", (2**32, 2**32), b"", "but has 0"),
+    ],
+)
+def test_a_malformed_array_is_refused(dtype, shape, data, message):
+    with pytest.raises(pickle.UnpicklingError, match=message):
+        PLAIN.decode(pickle.dumps(Reduces(v1.array, (dtype, shape, data))))
+
+
+def test_an_object_field_is_refused_at_the_receiver():
+    dtype = {"names": ["a"], "formats": ["|O"], "offsets": [0], "titles": [None]}
+    dtype |= {"itemsize": 8, "aligned": False}
+    with pytest.raises(pickle.UnpicklingError, match="no admitted dtype"):
+        PLAIN.decode(pickle.dumps(Reduces(v1.array, (dtype, (1,), bytes(8)))))
+
+
+def test_an_arrays_memory_cannot_be_resized_under_it():
+    data = bytearray(8)
+    _array, shared = PLAIN.decode(pickle.dumps([Reduces(v1.array, ("<i8", (1,), data)), data], 5))
+    with pytest.raises(BufferError):
+        shared.extend(bytes(1000))
+
+
+def test_numpy_is_imported_only_when_an_array_arrives(tmp_path):
+    run_python(
+        tmp_path,
+        f"""
+        import decimal, sys
+        from trio_collective._codecs import Pickle
+
+        codec = Pickle(allow=[decimal])
+        codec.decode(codec.encode([1j, decimal.Decimal(1)]))
+        assert "numpy" not in sys.modules
+        assert codec.decode({PLAIN.encode(np.arange(3))!r}).tolist() == [0, 1, 2]
+        """,
+    )
+
+
+# The format: these bytes must decode for ever.
+
+V1 = b"\x80\x05\x8c\x1atrio_collective._codecs.v1"
+
+
+def test_golden_array():
+    data = V1 + b"\x8c\x05array\x93\x8c\x03>i2K\x02K\x01\x86C\x04\x00\x01\x01\x00\x87R."
+    result = PLAIN.decode(data)
+    assert (result.dtype.str, result.tolist()) == (">i2", [[1], [256]])
+
+
+def test_golden_structured_scalar():
+    result = PLAIN.decode(
+        V1 + b"\x8c\x06scalar\x93}(\x8c\x05names]\x8c\x01aa\x8c\x07formats]\x8c\x03|u1K\x02\x85"
+        b"\x86a\x8c\x07offsets]K\x01a\x8c\x06titles]Na\x8c\x08itemsizeK\x03\x8c\x07aligned\x89u"
+        b"C\x03\x00\x07\x08\x86R."
+    )
+    assert type(result) is np.void
+    assert result["a"].tolist() == [7, 8]
+
+
+def test_golden_member_exception_and_instance():
+    def call(function, cls, rest):
+        return OURS.decode(V1 + function + b"\x93(" + named(__name__, cls) + rest + b"tR.")
+
+    assert call(b"\x8c\x06member", "Color", b"\x8c\x03RED") is Color.RED
+    error = call(b"\x8c\x09exception", "JobError", b"\x8c\x02no\x85}\x8c\x03jobK\x07s")
+    assert (type(error), error.args, error.job) == (JobError, ("no",), 7)
+    struct = call(b"\x8c\x08instance", "KeywordStruct", b"}\x8c\x06numberK\x07s")
+    assert struct == KeywordStruct(number=7)
+
+
+# Allowed classes
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        Request([1]),
+        Request.Nested(1),
+        Slotted(number=1),
+        Box[int](1),
+        Record(1),
+        Point(1, 2),
+        Struct(1),
+        KeywordStruct(number=1),
+        Tags([1, 2]),
+        Text("a"),
+        Color.RED,
+        Color.OPAQUE,
+        Level.LOW,
+        Word.YES,
+        Access.READ,
+        Access.READ | Access.WRITE,
+        Access(0),
+        Bits(9),
+        decimal.Decimal("1.10"),
+        fractions.Fraction(1, 3),
+        uuid.UUID(int=7),
+        collections.deque([1, 2], maxlen=3),
+        collections.OrderedDict(a=1),
+        collections.Counter("aab"),
+        types.SimpleNamespace(a=1),
+        pathlib.Path("a/b"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_class_is_refused_at_both_ends_until_it_is_allowed(value):
+    cls = type(value)
+    codec = Pickle(allow=[cls])
+    for each in codec, TRUSTING:
+        result = round_trip(each, value)
+        assert (type(result), result) == (cls, value)
+    with pytest.raises(TypeError, match=rf"Pickle\(allow=\[.*\.{cls.__qualname__}\]\)"):
+        PLAIN.encode({"deep": [(value,)]})
+    with pytest.raises(pickle.UnpicklingError, match=f"{cls.__qualname__} is not admitted"):
+        PLAIN.decode(codec.encode(value))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        KeyError("a"),
+        SimpleError(1, 2),
+        FileNotFoundError(2, "missing", "name"),
+        JobError(7, reason="too big"),
+        MissingShard(3),
+        FrozenError(job=7),
+        ExceptionGroup("several", [SimpleError()]),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+def test_exceptions_survive_whatever_their_init_takes(error):
+    for codec in Pickle(allow=[type(error), SimpleError]), TRUSTING:
+        result = round_trip(codec, error)
+        assert (type(result), str(result), repr(result)) == (type(error), str(error), repr(error))
+        assert getattr(result, "job", None) == getattr(error, "job", None)
+
+
+@pytest.mark.parametrize("entry", [pathlib.Path, pathlib])
+def test_path_stands_for_the_platforms_class(entry):
+    assert round_trip(Pickle(allow=[entry]), pathlib.Path("a")) == pathlib.Path("a")
+
+
+def test_a_datetime_may_have_an_allowed_zone():
+    try:
+        moment = dt.datetime(2020, 1, 1, tzinfo=zoneinfo.ZoneInfo("Europe/Paris"))
+    except zoneinfo.ZoneInfoNotFoundError:
+        pytest.skip("no time zone database")
+    assert round_trip(Pickle(allow=[zoneinfo.ZoneInfo]), moment).tzinfo is moment.tzinfo
+
+
+def test_an_allowed_class_may_be_a_value():
+    codec = Pickle(allow=[collections.defaultdict, list])
+    assert round_trip(codec, collections.defaultdict(list)).default_factory is list
+    assert round_trip(OURS, [Request.Nested, WithMeta]) == [Request.Nested, WithMeta]
+
+
+def test_classes_in_main_reach_a_spawned_process_and_return(tmp_path):
+    run_python(
+        tmp_path,
+        """
+        import dataclasses, multiprocessing, sys
+        from trio_collective._codecs import Pickle
+
+        by_module = Pickle(allow=[sys.modules[__name__]])
+
+        @dataclasses.dataclass
+        class Job:
+            number: int
+
+        def advance(data):
+            return by_module.encode(Job(Pickle(allow=[Job]).decode(data).number + 1))
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                reply = pool.apply(advance, [by_module.encode(Job(1))])
+            assert by_module.decode(reply) == Job(2)
+        """,
+    )
+
+
+# Refusals at the sender
+
+
+def local_instance():
+    class Local:
+        pass
+
+    return Local()
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (helper, "function helper.*trust=True"),
+        (lambda: None, "lambda.*trust=True"),
+        (len, "function len"),
+        ([].append, "method append"),
+        (os, "module 'os'"),
+        (int, r"the class int.*allow=\[int\]"),
+        (type(None), "the class NoneType"),
+        (Meta, "metaclass"),
+        (np.ndarray, "numpy's array classes"),
+        (object(), "instance of object"),
+        (NotImplemented, "NotImplementedType"),
+        (memoryview(b""), "memoryview"),
+        (ThreadPoolExecutor, "the class concurrent"),
+        (local_instance(), "Local: it is defined inside a function"),
+        (Request(decimal.Decimal(1)), r"allow=\[decimal.Decimal\]"),
+        (Reduces(helper, ()), "Reduces: it pickles itself through <function helper"),
+        (Reduces(Request, (1,), 2, None, None, helper), "Reduces: it pickles itself through"),
+        (Reduces(decimal.Decimal, (1,)), "the class decimal.Decimal"),
+        (Reduces("OURS"), "as the global 'OURS'"),
+        (Reduces(7), "must return a string or tuple"),
+        (Real(1), "Real: it pickles itself through"),
+        (np.array([None]), "holds objects"),
+        (np.zeros(1, [("a", [("b", "O", (2,))])]), "holds objects"),
+        (np.zeros(1, [("a", "O")])[0], "holds objects"),
+        (np.zeros(1, ("i4", [("low", "i2"), ("high", "i2")])), "is a union"),
+        (np.ma.masked_array([1], [True]), "MaskedArray"),
+        (np.zeros(1, [("a", "i1")]).view(np.recarray), "recarray"),
+    ],
+    ids=lambda value: value if type(value) is str else "",
+)
+def test_the_sender_refuses(value, message):
+    with pytest.raises(TypeError, match=message):
+        OURS.encode({"deep": [value]})
+
+
+@pytest.mark.skipif(not hasattr(np.dtypes, "StringDType"), reason="new in numpy 2")
+def test_variable_length_string_arrays_are_refused():
+    with pytest.raises(TypeError, match="StringDType"):
+        PLAIN.encode(np.array(["a"], "T"))
+
+
+def test_allowing_a_class_does_not_allow_its_subclasses():
+    with pytest.raises(TypeError, match="SimpleError"):
+        Pickle(allow=[Exception]).encode(SimpleError())
+
+
+def test_a_namesake_of_an_allowed_class_is_refused():
+    namesake = type("Request", (), {"__module__": __name__})
+    with pytest.raises(TypeError, match="Request"):
+        OURS.encode(namesake())
+
+
+# Refusals at the receiver
+
+
+@listed_codecs
+@pytest.mark.parametrize(
+    ("module", "qualname"),
+    [
+        ("builtins", "getattr"),
+        ("builtins", "bytearray"),
+        ("numpy", "ndarray"),
+        ("datetime", "datetime.now"),
+        ("this", "s"),
+        (v1.__name__, "_dtype"),
+        (v1.__name__, "array.__globals__"),
+        (__name__, "helper"),
+        (__name__, "Meta"),
+        (__name__, "OURS"),
+        (__name__, "ThreadPoolExecutor"),
+        (__name__, "decimal.Decimal"),
+        (__name__, "Request.__init__"),
+        (__name__, "Request.__class__"),
+        (__name__, "Color.RED"),
+        (__name__, ""),
+    ],
+)
+def test_the_receiver_finds_no_other_name(codec, module, qualname):
+    modules = set(sys.modules)
+    with pytest.raises(pickle.UnpicklingError, match=f"{module}.{qualname} is not admitted"):
+        codec.decode(program(named(module, qualname)))
+    assert set(sys.modules) == modules
+
+
+def test_allowing_numpy_does_not_allow_its_array_class():
+    with pytest.raises(pickle.UnpicklingError, match="ndarray is not admitted"):
+        Pickle(allow=[np]).decode(program(named("numpy", "ndarray")))
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_one_bad_name_means_that_no_allowed_class_is_called(protocol):
+    calls = Spy.calls
+    with pytest.raises(pickle.UnpicklingError, match="helper is not admitted"):
+        OURS.decode(pickle.dumps([Reduces(Spy, ()), Reduces(helper, ())], protocol))
+    assert Spy.calls == calls
+
+
+def test_an_instance_of_an_allowed_class_is_not_called():
+    calls = Spy.calls
+    with pytest.raises(TypeError, match="not callable"):
+        OURS.decode(program(named(__name__, "Spy"), b")R)R"))
+    assert Spy.calls == calls
+
+
+@pytest.mark.parametrize(
+    ("codec", "target", "victim"),
+    [
+        (OURS, named(__name__, "Request"), Request),
+        (OURS, named(__name__, "Color"), Color),
+        (OURS, named(__name__, "Color") + b"K\x01\x85R", Color.RED),
+        (OURS, pushed(Reduces(v1.member, (Color, "RED"))), Color.RED),
+        (OURS, named(v1.__name__, "array"), v1.array),
+        (PLAIN, named(v1.__name__, "array"), v1.array),
+    ],
+)
+def test_a_pickle_cannot_modify_what_it_names(codec, target, victim):
+    with pytest.raises(pickle.UnpicklingError, match="tries to modify"):
+        codec.decode(program(target, pushed((None, {"changed": True})), pickle.BUILD))
+    assert not hasattr(victim, "changed")
+
+
+def test_a_pickle_cannot_append_to_a_class():
+    with pytest.raises(pickle.UnpicklingError, match="tries to modify"):
+        OURS.decode(program(named(__name__, "Tags"), pickle.NONE, pickle.APPEND))
+
+
+@pytest.mark.parametrize(
+    ("builder", "args", "message"),
+    [
+        (v1.member, (Color, "BLUE"), "Color has no member 'BLUE'"),
+        (v1.member, (Request, "body"), "no enum"),
+        (v1.exception, (Request, (), {}), "exception of a class that is none"),
+        (v1.instance, (v1.array, {}), "no class"),
+    ],
+)
+def test_builders_check_their_arguments(builder, args, message):
+    with pytest.raises(pickle.UnpicklingError, match=message):
+        OURS.decode(pickle.dumps(Reduces(builder, args)))
+
+
+@listed_codecs
+def test_extension_codes_are_refused_even_when_cached(codec):
+    copyreg.add_extension("datetime", "date", 240)
+    try:
+        data = pickle.dumps(dt.date.min)
+        assert pickle.loads(data) == dt.date.min
+        with pytest.raises(pickle.UnpicklingError, match="extension code 240"):
+            codec.decode(data)
+        with pytest.raises(TypeError, match=r"datetime\.date.*extension"):
+            codec.encode(dt.date.min)
+        assert round_trip(codec, [1j]) == [1j]
+    finally:
+        copyreg.remove_extension("datetime", "date", 240)
+
+
+@listed_codecs
+def test_persistent_ids_are_refused(codec):
+    with pytest.raises(pickle.UnpicklingError, match="persistent ids are not admitted"):
+        codec.decode(program(pickle.NONE, pickle.BINPERSID))
+
+
+@all_codecs
+@pytest.mark.parametrize("value", [None, [1, "two"], 1j, bytes(100_000)], ids=type)
+def test_trailing_bytes_are_refused(codec, value):
+    data = codec.encode(value)
+    with pytest.raises(pickle.UnpicklingError, match=f"trailing bytes at offset {len(data)}"):
+        codec.decode(data + b".")
+
+
+@all_codecs
+def test_every_truncation_is_refused(codec):
+    data = codec.encode({"a": np.arange(2), "b": dt.date.min})
+    for length in range(len(data)):
+        with pytest.raises((pickle.UnpicklingError, EOFError)):
+            codec.decode(data[:length])
+
+
+def test_a_peers_name_stays_text():
+    with pytest.raises(pickle.UnpicklingError, match=r"^\\x1b\[2J\.a\\nb is"):
+        PLAIN.decode(program(named("\x1b[2J", "a\nb")))
+
+
+# The codec itself
+
+
+def test_trust_admits_anything_that_pickles():
+    assert round_trip(TRUSTING, [helper, os.getcwd, int]) == [helper, os.getcwd, int]
+    assert round_trip(TRUSTING, np.array([None, 1])).tolist() == [None, 1]
+    assert round_trip(TRUSTING, np.ma.masked_array([1, 2], [True, False])).tolist() == [None, 2]
+
+
+@pytest.mark.parametrize("value", [lambda: None, local_instance(), threading.Lock()], ids=type)
+def test_what_cannot_be_pickled_is_a_type_error_under_trust_too(value):
+    with pytest.raises(TypeError, match=r"pickle|local object"):
+        TRUSTING.encode(value)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"allow": Request}, "must be a list"),
+        ({"allow": Color}, "must be a list"),
+        ({"allow": decimal}, "must be a list"),
+        ({"allow": "decimal"}, "must be a list"),
+        ({"allow": ["decimal"]}, "takes classes and modules"),
+        ({"allow": [helper]}, "takes classes and modules"),
+        ({"allow": [list[int]]}, "takes classes and modules"),
+        ({"allow": [type(local_instance())]}, "inside a function"),
+        ({"allow": [type]}, "metaclass"),
+        ({"allow": [np.ndarray]}, "plain arrays are admitted"),
+        ({"trust": "no"}, "True or False"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, message):
+    with pytest.raises(TypeError, match=message):
+        Pickle(**arguments)
+
+
+def test_two_classes_of_one_name_cannot_both_be_allowed():
+    with pytest.raises(ValueError, match="two different classes"):
+        Pickle(allow=[Request, type("Request", (), {"__module__": __name__})])
+
+
+def test_a_pickle_is_a_frozen_value():
+    codec = Pickle(allow=iter([uuid, decimal.Decimal]))
+    same = Pickle(allow=[decimal.Decimal, uuid, uuid])
+    assert len({codec, same, PLAIN, Pickle(), TRUSTING}) == 3
+    assert (codec.trust, TRUSTING.trust) == (False, True)
+    assert repr(codec) == "Pickle(allow=[decimal.Decimal, uuid])"
+    assert (repr(PLAIN), repr(TRUSTING)) == ("Pickle()", "Pickle(trust=True)")
+    with pytest.raises(AttributeError):
+        codec.trust = True
+
+
+def test_a_codec_may_be_used_from_inside_itself():
+    first, envelope, last = round_trip(OURS, [1, Envelope(Envelope(Point(2, 3))), 4])
+    assert (first, envelope.content.content, last) == (1, Point(2, 3), 4)
+
+
+def test_threads_may_be_inside_one_codec_at_once(monkeypatch):
+    together = threading.Barrier(4, timeout=60)
+
+    def get_state(request):
+        together.wait()
+        return vars(request)
+
+    def set_state(request, state):
+        together.wait()
+        vars(request).update(state)
+
+    monkeypatch.setattr(Request, "__getstate__", get_state, raising=False)
+    monkeypatch.setattr(Request, "__setstate__", set_state, raising=False)
+    values = [[number, Request(number)] for number in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(round_trip, [OURS] * 4, values)) == values
+
+
+def test_msgpack_and_pickle_are_codecs():
+    assert isinstance(msgspec.msgpack, Codec)
+    assert isinstance(PLAIN, Codec)
+    assert not isinstance(pickle, Codec)
+
+
+def test_mypy_agrees_on_what_is_a_codec(tmp_path):
+    mypy = pytest.importorskip("mypy.api")
+    source = """
+        import pickle
+        import msgspec
+        from trio_collective._codecs import Codec, Pickle
+
+        first: Codec = msgspec.msgpack
+        second: Codec = Pickle(allow=[int, msgspec])
+        third: Codec = pickle  # type: ignore[assignment]
+        """
+    options = ["--strict", "--config-file=", "--follow-imports=silent", f"--cache-dir={tmp_path}"]
+    report, errors, status = mypy.run([*options, "-c", textwrap.dedent(source)])
+    assert status == 0, report + errors
