@@ -1,0 +1,116 @@
+"""The ``trio-collective`` command."""
+
+import argparse
+import importlib.metadata
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from .._connect.launchers import MAX_SIZE
+
+_GRACE = 5.0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _build_parser()
+    options = parser.parse_args(argv)
+    # Each half is imported only when needed: a rank can do without fork and POSIX signals.
+    if options.action == "check" and options.size is None:
+        from .check import check
+
+        return check(options.timeout)
+    if os.name != "posix":
+        parser.error("starting ranks needs a POSIX system")
+    from .job import Plan
+    from .run import run
+
+    if options.action == "check":
+        return run(Plan(_check_command(options.timeout), options.size, _GRACE, label_stdout=False))
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command:
+        parser.error("run needs a command, as in: trio-collective run -n 4 python program.py")
+    return run(Plan(tuple(command), options.size, options.grace))
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="trio-collective", description="Start the ranks of a mesh, or test one."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
+    actions = parser.add_subparsers(dest="action", required=True, metavar="{run,check}")
+
+    running = actions.add_parser(
+        "run",
+        help="start a command as N ranks on this machine",
+        description="Start a command as N ranks on this machine, and exit with the status of the "
+        "rank that failed first.",
+        usage="%(prog)s -n N [--grace SECONDS] COMMAND...",
+    )
+    running.add_argument(
+        "-n", dest="size", type=_size, required=True, metavar="N", help="the number of ranks"
+    )
+    running.add_argument(
+        "--grace",
+        type=_seconds,
+        default=_GRACE,
+        metavar="SECONDS",
+        help="after a failure or a signal to stop, how long ranks have before SIGTERM, and again "
+        "before SIGKILL (default: %(default)g)",
+    )
+    running.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments"
+    )
+
+    checking = actions.add_parser(
+        "check",
+        help="verify and time the collectives",
+        description="Run every collective, verify the results, and print latency and bandwidth.",
+    )
+    checking.add_argument(
+        "-n",
+        dest="size",
+        type=_size,
+        metavar="N",
+        help="start N ranks on this machine (default: be one rank, under any launcher)",
+    )
+    checking.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=120.0,
+        metavar="SECONDS",
+        help="how long to allow for joining, and again for the checks (default: %(default)g)",
+    )
+    return parser
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("trio-collective")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _size(text: str) -> int:
+    try:
+        if 1 <= (size := int(text)) <= MAX_SIZE:
+            return size
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of ranks from 1 to {MAX_SIZE}")
+
+
+def _seconds(text: str) -> float:
+    try:
+        if (seconds := float(text)) > 0:
+            return seconds
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
+def _check_command(timeout: float) -> tuple[str, ...]:
+    # -P keeps a stray trio.py in the working directory from shadowing the real one.
+    imported_from_here = Path(__file__).resolve().parents[2] == Path.cwd()
+    python = [sys.executable] if imported_from_here else [sys.executable, "-P"]
+    return (*python, "-m", "trio_collective", "check", f"--timeout={timeout}")

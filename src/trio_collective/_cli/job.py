@@ -1,0 +1,287 @@
+"""The supervisor of `run`: it starts the ranks, watches them, and leaves none behind."""
+
+import errno
+import functools
+import io
+import os
+import resource
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+import attrs
+import trio
+
+from .._connect.culprit import NOTES_VARIABLE, find_culprit
+from .._connect.launchers import (
+    RANK_VARIABLE,
+    RENDEZVOUS_VARIABLE,
+    SECRET_VARIABLE,
+    SIZE_VARIABLE,
+    environment,
+)
+from .._text import name_ranks
+from .output import Relay, open_sinks
+from .processes import describe_exit, die_with, find_groups, shell_status, signal_groups
+
+STOP_SIGNALS = frozenset({signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM})
+
+# For what ends by itself just after a rank, such as a `tee` of its output.
+_SETTLING_TIME = 0.5
+# A process may outlast SIGKILL: another user's, or one that is stuck in the kernel.
+_KILL_ROUNDS = 50
+_KILL_INTERVAL = 0.1
+# Once told to stop, how long to wait for a reader that is not taking the last output.
+_LAST_OUTPUT_TIME = 2.0
+
+
+@attrs.frozen
+class Plan:
+    command: tuple[str, ...]
+    size: int
+    grace: float
+    label_stdout: bool = True
+
+
+async def supervise(plan: Plan, from_launcher: int, notes: Path) -> int:
+    """Run the job and return its status. ``from_launcher`` is a pipe of signal numbers."""
+    job = _Job(plan, notes)
+    with reserve_port() as reservation, trio.open_signal_receiver(signal.SIGCHLD) as exits:
+        host, port = reservation.getsockname()
+        if sys.platform != "linux":
+            reservation.close()  # Elsewhere it would keep out rank 0 too.
+        job.start(f"{host}:{port}")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(job.reap, exits)
+            nursery.start_soon(job.obey, from_launcher)
+            await job.run()
+            nursery.cancel_scope.cancel()
+    return job.status
+
+
+def reserve_port() -> socket.socket:
+    """Hold a loopback port for rank 0, for as long as the socket is open.
+
+    Linux gives a bound port to nobody who asks for just any port. But while this socket does not
+    listen, it lets one that names the port, and also has SO_REUSEADDR, bind and listen there.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation
+
+
+class _Job:
+    def __init__(self, plan: Plan, notes: Path) -> None:
+        self.status = 0
+        self._plan = plan
+        self._notes = notes
+        self._stdout, self._stderr = open_sinks()
+        self._relays: list[Relay] = []
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._running: dict[int, int] = {}  # Ranks by process id.
+        self._failed: list[int] = []  # In order of exit.
+        self._has_children = True
+        self._start_error: OSError | None = None
+        self._stop_signal: signal.Signals | None = None
+        self._terminated: set[int] = set()  # Groups that have had their SIGTERM.
+        self._launcher_is_gone = False
+        self._changed = trio.lowlevel.ParkingLot()
+        self._announcements, self._unsaid = trio.open_memory_channel[str](float("inf"))
+
+    def start(self, rendezvous: str) -> None:
+        """Start every rank, before there is any thread: forking is not safe afterwards."""
+        variables = {
+            "PYTHONUNBUFFERED": "1",  # Python would hold back output that goes to a pipe.
+            **environment.get(),
+            SIZE_VARIABLE: str(self._plan.size),
+            RENDEZVOUS_VARIABLE: rendezvous,
+            SECRET_VARIABLE: secrets.token_hex(32),
+            NOTES_VARIABLE: str(self._notes),
+        }
+        try:
+            for rank in range(self._plan.size):
+                self._start_rank(rank, {**variables, RANK_VARIABLE: str(rank)})
+        except OSError as error:
+            self._start_error = error
+
+    def _start_rank(self, rank: int, variables: dict[str, str]) -> None:
+        # Not trio's Process, which must do its own reaping; `reap` has orphans to collect too.
+        process = subprocess.Popen(
+            self._plan.command,
+            env=variables,
+            stdin=None if rank == 0 else subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            bufsize=0,
+            process_group=0,
+            preexec_fn=functools.partial(die_with, os.getpid()),
+        )
+        self._processes.append(process)
+        self._running[process.pid] = rank
+        label = f"[{rank:>{len(str(self._plan.size - 1))}}] "
+        assert isinstance(process.stdout, io.FileIO) and isinstance(process.stderr, io.FileIO)
+        self._relays += [
+            Relay(process.stdout, label if self._plan.label_stdout else "", self._stdout),
+            Relay(process.stderr, label, self._stderr),
+        ]
+
+    async def reap(self, exits: AsyncIterator[int]) -> None:
+        while True:
+            self._collect_exits()
+            self._changed.unpark_all()
+            await anext(exits)
+
+    def _collect_exits(self) -> None:
+        try:
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                self._record_exit(*child)
+        except ChildProcessError:
+            self._has_children = False
+
+    def _record_exit(self, pid: int, wait_status: int) -> None:
+        rank = self._running.pop(pid, None)
+        if rank is not None:
+            self._processes[rank].returncode = code = os.waitstatus_to_exitcode(wait_status)
+            if code != 0:
+                self._failed.append(rank)
+
+    async def obey(self, from_launcher: int) -> None:
+        """Forward the launcher's signals to the ranks, as a terminal would: to whole groups."""
+        async with trio.lowlevel.FdStream(from_launcher) as pipe:
+            async for numbers in pipe:
+                for number in numbers:
+                    groups = self._groups() & {process.pid for process in self._processes}
+                    signal_groups(groups, number)
+                    if number == signal.SIGTERM:
+                        self._terminated |= groups
+                    if number in STOP_SIGNALS and self._stop_signal is None:
+                        self._stop_signal = signal.Signals(number)
+                self._changed.unpark_all()
+        self._launcher_is_gone = True
+        self._changed.unpark_all()
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as watchers:
+            async with trio.open_nursery() as writers:
+                writers.start_soon(self._write_announcements)
+                async with trio.open_nursery() as relays:
+                    for relay in self._relays:
+                        relays.start_soon(relay.run)
+                    verdict = await self._see_ranks_out()
+                    watchers.start_soon(self._limit_last_output, writers.cancel_scope)
+                    for relay in self._relays:
+                        relay.finish()
+                self._report_lost_output()
+                # Last, so that it is not buried under the ranks' tracebacks.
+                if verdict is not None:
+                    self._announce(verdict)
+                self._announcements.close()
+            watchers.cancel_scope.cancel()
+
+    async def _see_ranks_out(self) -> str | None:
+        """Wait until the job is over, set its status, and return what to say about it."""
+        if self._start_error is not None:
+            self.status, verdict = _explain_start_error(self._plan, self._start_error)
+            await self._kill_everything()
+            return verdict
+
+        await self._until(lambda: not self._running or self._failed or self._stop_signal)
+        stopped_by = self._stop_signal
+        with trio.move_on_after(self._plan.grace):
+            # After a signal, a rank that is a shell may be gone while its program still cleans up.
+            await self._until(
+                lambda: not (self._has_children if self._stop_signal else self._running)
+            )
+        if not self._running:
+            with trio.move_on_after(_SETTLING_TIME):
+                await self._until(lambda: not self._has_children)
+        failed_unaided = list(self._failed)
+
+        if self._has_children:
+            self._announce_signal("SIGTERM", skip=self._terminated)
+            signal_groups(self._groups() - self._terminated, signal.SIGTERM)
+            with trio.move_on_after(self._plan.grace):
+                await self._until(lambda: not self._has_children)
+            self._announce_signal("SIGKILL", skip=set())
+        await self._kill_everything()
+
+        if not self._failed:
+            if not self._running:
+                return None
+            self.status = 1
+            return f"could not end {name_ranks(self._running.values())}"
+        culprit = find_culprit(self._read_notes(), failed_unaided or self._failed)
+        code = self._processes[culprit].returncode
+        self.status = shell_status(code)
+        if stopped_by is not None:
+            return f"stopped by {stopped_by.name}; rank {culprit} {describe_exit(code)}"
+        return f"rank {culprit} failed first: it {describe_exit(code)}"
+
+    async def _until(self, condition: Callable[[], object]) -> None:
+        """Wait for ``condition``. Once the launcher is gone, nobody is waited for."""
+        while not (condition() or self._launcher_is_gone):
+            await self._changed.park()
+
+    def _groups(self) -> set[int]:
+        found = find_groups(os.getpid())
+        return {process.pid for process in self._processes} if found is None else found
+
+    async def _kill_everything(self) -> None:
+        # More than once, since a process may start another as it is being found.
+        for _ in range(_KILL_ROUNDS):
+            signal_groups(self._groups(), signal.SIGKILL)
+            with trio.move_on_after(_KILL_INTERVAL):
+                while self._has_children:
+                    await self._changed.park()
+                return
+
+    async def _limit_last_output(self, writing: trio.CancelScope) -> None:
+        await self._until(lambda: self._stop_signal)
+        writing.relative_deadline = _LAST_OUTPUT_TIME
+
+    def _read_notes(self) -> str:
+        try:
+            return self._notes.read_text(errors="replace")
+        except OSError:
+            return ""
+
+    def _report_lost_output(self) -> None:
+        for error in {self._stdout.error, self._stderr.error}:
+            # A reader that leaves early, as `head` does, has all that it wanted.
+            if error is not None and not isinstance(error, BrokenPipeError):
+                self._announce(f"cannot write the ranks' output: {error.strerror}")
+                self.status = self.status or 1
+
+    def _announce_signal(self, name: str, *, skip: set[int]) -> None:
+        if ranks := [rank for pid, rank in self._running.items() if pid not in skip]:
+            self._announce(f"sending {name} to {name_ranks(ranks)}")
+
+    def _announce(self, text: str) -> None:
+        # Queued, so that a full stderr cannot hold up the ending.
+        self._announcements.send_nowait(text)
+
+    async def _write_announcements(self) -> None:
+        async for text in self._unsaid:
+            await self._stderr.write(self, "trio-collective: ", text + "\n")
+
+
+def _explain_start_error(plan: Plan, error: OSError) -> tuple[int, str]:
+    """The status that a shell would give, and the reason."""
+    program = plan.command[0]
+    if error.errno == errno.EMFILE:
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        return 1, (
+            f"cannot start {plan.size} ranks: each needs two pipes, and the limit on open files "
+            f"(ulimit -n) is {limit}"
+        )
+    advice = ""
+    if program.endswith(".py"):
+        advice = f"; to run a script, name its interpreter: run -n {plan.size} python {program}"
+    if isinstance(error, FileNotFoundError):
+        return 127, f"cannot run {program!r}: command not found{advice}"
+    return 126, f"cannot run {program!r}: {error.strerror}{advice}"

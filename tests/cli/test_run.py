@@ -1,0 +1,184 @@
+"""What `run` gives its ranks, and what it makes of their exits."""
+
+import importlib.metadata
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from trio_collective._cli.job import reserve_port
+from trio_collective._connect.culprit import find_culprit
+
+from .support import CLI, complete, linux_only, python, ranks, started
+
+
+def test_version():
+    version = importlib.metadata.version("trio-collective")
+    assert complete([*CLI, "--version"]).stdout == f"trio-collective {version}\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "required: {run,check}"),
+        ("run true", "required: -n"),
+        ("run -n 2", "run needs a command"),
+        ("run -n 0 true", "from 1 to 4096"),
+        ("check -n many", "from 1 to 4096"),
+        ("check --timeout nan", "positive number of seconds"),
+        ("run -n 2 --grace -1 true", "positive number of seconds"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message):
+    result = complete([*CLI, *arguments.split()])
+    assert result.returncode == 2
+    assert message in result.stderr
+
+
+def test_ranks_share_an_address_and_a_fresh_secret():
+    names = [f"TRIO_COLLECTIVE_{name}" for name in ("RANK", "SIZE", "RENDEZVOUS", "SECRET")]
+    show = f"print(*map(os.environ.get, {names}))"
+    secrets = {"stale"}
+    for _ in range(2):
+        result = complete(ranks(2, show), {"TRIO_COLLECTIVE_SECRET": "stale"})
+        first, second = sorted(line.split() for line in result.stdout.splitlines())
+        assert (first[:3], second[:3]) == (["[0]", "0", "2"], ["[1]", "1", "2"])
+        assert first[3:] == second[3:]
+        assert first[3].startswith("127.0.0.1:")
+        secrets.add(first[4])
+    assert len(secrets) == 3
+
+
+@pytest.mark.parametrize("separator", [[], ["--"]])
+def test_the_command_keeps_its_own_options(separator):
+    command = [*python("print(sys.argv[1:])"), "-n", "3", "--", "--help"]
+    result = complete([*CLI, "run", "-n", "1", *separator, *command])
+    assert result.stdout == "[0] ['-n', '3', '--', '--help']\n"
+
+
+def test_rank_0_alone_reads_stdin():
+    with started(ranks(2, "print(repr(sys.stdin.read()))"), stdin=subprocess.PIPE) as job:
+        stdout, _ = job.communicate("hello")
+    assert sorted(stdout.splitlines()) == ["[0] 'hello'", "[1] ''"]
+
+
+@linux_only
+def test_the_reserved_port_is_for_rank_0_again_and_again():
+    with reserve_port() as reservation:
+        address = reservation.getsockname()
+        for _ in range(3):
+            with socket.create_server(address) as server, socket.create_connection(address):
+                server.accept()[0].close()
+            with socket.socket() as other, pytest.raises(OSError, match="in use"):
+                other.bind(address)
+
+
+def test_a_missing_command_is_status_127():
+    result = complete([*CLI, "run", "-n", "3", "no-such-program.py"])
+    assert result.returncode == 127
+    assert result.stderr == (
+        "trio-collective: cannot run 'no-such-program.py': command not found; "
+        "to run a script, name its interpreter: run -n 3 python no-such-program.py\n"
+    )
+
+
+def test_a_file_that_is_no_program_is_status_126(tmp_path):
+    (tmp_path / "data").touch()
+    result = complete([*CLI, "run", "-n", "2", tmp_path / "data"])
+    assert result.returncode == 126
+    assert "Permission denied" in result.stderr
+
+
+def test_running_out_of_descriptors_names_the_limit():
+    limited = ["sh", "-c", 'ulimit -n 32 && exec "$@"', "sh"]
+    result = complete([*limited, *CLI, "run", "-n", "32", "sleep", "600"])
+    assert result.returncode == 1
+    assert "(ulimit -n) is 32" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "words"),
+    [
+        ("sys.exit(7)", 7, "exited with status 7"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", 137, "was killed by SIGKILL"),
+    ],
+)
+def test_the_status_is_the_failed_ranks(ending, status, words):
+    result = complete(ranks(3, f"if rank == 1: {ending}"))
+    assert result.returncode == status
+    assert result.stderr == f"trio-collective: rank 1 failed first: it {words}\n"
+
+
+# Rank 2 fails in the mesh, but exits only once the launcher has collected the others.
+OUTLIVE_THE_FOLLOWERS = """
+    import time, trio
+    from trio_collective import join_mesh
+
+    async def main():
+        global pids
+        async with join_mesh() as mesh:
+            pids = await mesh.world.all_gather_object(os.getpid())
+            if mesh.rank == 2:
+                raise SystemExit(7)
+            await mesh.world.barrier()
+
+    try:
+        trio.run(main)
+    except SystemExit:
+        while any(os.path.exists(f"/proc/{pid}") for pid in pids[:2]):
+            time.sleep(0.01)
+        raise
+"""
+
+
+@linux_only
+def test_the_first_to_fail_is_named_though_it_exits_last():
+    result = complete(ranks(3, OUTLIVE_THE_FOLLOWERS, "--grace", "60"))
+    assert result.returncode == 7
+    assert result.stderr.endswith("rank 2 failed first: it exited with status 7\n")
+
+
+def test_a_failure_that_the_ranks_survived_is_not_blamed():
+    source = """
+        import contextlib, trio
+        from trio_collective import join_mesh
+
+        async def attempt(culprit, fail):
+            async with join_mesh() as mesh:
+                await mesh.world.barrier()
+                if mesh.rank == culprit:
+                    fail()
+                await mesh.world.barrier()
+
+        with contextlib.suppress(Exception):
+            trio.run(attempt, 0, lambda: 1 / 0)
+        trio.run(attempt, 1, lambda: os._exit(9))
+    """
+    result = complete(ranks(3, source, "--grace", "60"))
+    assert result.returncode == 9
+    assert result.stderr.endswith("rank 1 failed first: it exited with status 9\n")
+
+
+@pytest.mark.parametrize(
+    ("notes", "exits", "culprit"),
+    [
+        pytest.param("", [2, 0], 2, id="no notes"),
+        pytest.param("0 2\n1 2\n2\n", [0, 1, 2], 2, id="it raised"),
+        pytest.param("0 2\n1 2\n", [1, 0, 2], 2, id="it crashed"),
+        pytest.param("0 1\n1 2\n", [0, 1, 2], 2, id="a chain"),
+        pytest.param("0 2\n2\n", [0], 0, id="the one blamed did not fail"),
+        pytest.param("0 1\n1\n0\n1 0\n", [1, 0], 0, id="the last note counts"),
+        pytest.param("0\n1 0\n0 1\n", [0, 1], 1, id="it crashed after recovering"),
+        pytest.param("\nx\n0 0\n", [0, 1], 0, id="nonsense"),
+    ],
+)
+def test_notes_lead_to_the_culprit(notes, exits, culprit):
+    assert find_culprit(notes, exits) == culprit
+
+
+def test_no_file_is_left_behind(tmp_path):
+    command = [*CLI, "run", "-n", "1", sys.executable, "-c", "import os; print(os.listdir())"]
+    result = complete(command, {"TMPDIR": str(tmp_path)}, cwd=tmp_path)
+    assert "trio-collective-" in result.stdout
+    assert list(tmp_path.iterdir()) == []
