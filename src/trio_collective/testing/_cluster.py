@@ -1,0 +1,201 @@
+"""A launcher in this process, for code that calls `join_mesh()`."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, TypeVarTuple, final
+
+import attrs
+import trio
+
+from .._connect.launchers import environment
+from ._hooks import running_as
+from ._job import Job, Life, blame, open_job
+from ._network import FakeNetwork
+
+Args = TypeVarTuple("Args")
+
+# Fixed, so that a replay sends the same bytes. It guards nothing but a fake network.
+_SECRET = "0123456789abcdef" * 4
+
+
+@final
+@attrs.frozen
+class Outcome:
+    """How one start of one rank ended."""
+
+    rank: int
+    #: 0 for the rank's first start, 1 for its second, and so on.
+    incarnation: int
+    #: What it returned, or None.
+    value: Any
+    #: What it raised, or None. What a rank raises after a crash is dropped.
+    error: BaseException | None
+    crashed: bool
+
+
+@final
+class Cluster:
+    """Starts, crashes and restarts ranks. Get one from `open_cluster`."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._size = len(job.hosts)
+        self._rendezvous = f"{job.hosts[0].ip}:{job.hosts[0].unused_port()}"
+        self._mains: dict[int, Callable[[], Awaitable[object]]] = {}
+        self._failures_seen = 0
+        self._closed = False
+
+    def start(
+        self,
+        main: Callable[[*Args], Awaitable[object]],
+        *args: *Args,
+        ranks: Iterable[int] | None = None,
+    ) -> None:
+        """Start ``main(*args)`` on the given ranks, by default on all. None may be running."""
+        if not callable(main):
+            raise TypeError(f"main must be an async function, not {main!r}")
+        if ranks is not None and not isinstance(ranks, Iterable):
+            raise TypeError(f"ranks must be a list of ranks, not {ranks!r}")
+        chosen = list(range(self._size) if ranks is None else ranks)
+        for rank in chosen:
+            self._check(rank)
+            if rank in self._job.latest and self._job.latest[rank].running:
+                raise RuntimeError(f"rank {rank} is already running")
+        if len(set(chosen)) < len(chosen):
+            raise ValueError(f"ranks has a rank twice: {chosen}")
+        for rank in chosen:
+            self._mains[rank] = partial(self._launch, rank, partial(main, *args))
+            self._job.start(rank, self._mains[rank])
+
+    def crash(self, rank: int) -> None:
+        """Kill a rank as SIGKILL would; nothing happens if it has already ended.
+
+        Its host closes its sockets, and its tasks are cancelled. Their ``except`` and ``finally``
+        blocks do run, but cannot reach the network.
+        """
+        self._check(rank)
+        if rank not in self._job.latest:
+            raise RuntimeError(f"rank {rank} was never started")
+        if self._job.latest[rank].running:
+            self._job.latest[rank].crash()
+            self._job.notify()
+
+    def restart(self, rank: int) -> None:
+        """Start a rank again as it was last started, after crashing it if it is running."""
+        self.crash(rank)
+        self._job.start(rank, self._mains[rank])
+
+    async def wait_connected(self) -> None:
+        """Wait until every running rank is inside the block of a mesh that has not failed.
+
+        Raises:
+          RuntimeError: No rank was started, or one failed before it ever connected.
+        """
+        await trio.lowlevel.checkpoint()
+        if not self._job.lives:
+            raise RuntimeError("no rank was started")
+        try:
+            while (laggard := self._find_laggard()) is not None:
+                connecting = [mesh.entered for mesh in laggard.meshes if not mesh.entered.is_set()]
+                await _wait_any([self._job.changed, *connecting])
+        except (trio.Cancelled, BaseExceptionGroup):  # A nursery may wrap its Cancelled.
+            self._job.log_cut_short()
+            raise
+
+    async def outcomes(self) -> list[Outcome]:
+        """Wait until no rank runs, and return an `Outcome` for each start, in order of starting.
+
+        The failures among them are then the caller's to assert on.
+        """
+        try:
+            await self._job.wait_ended()
+        except trio.Cancelled:
+            self._job.log_cut_short()
+            raise
+        self._failures_seen = len(self._job.failures)
+        return [
+            Outcome(life.rank, life.incarnation, life.value, life.error, life.crashed)
+            for life in self._job.lives
+        ]
+
+    def _unseen_failures(self) -> list[Life]:
+        return self._job.failures[self._failures_seen :]
+
+    def _find_laggard(self) -> Life | None:
+        for life in self._unseen_failures():
+            # The others would wait for it until their connect timeout.
+            if life is self._job.latest[life.rank] and not life.ever_connected:
+                raise RuntimeError(f"{life.name} failed before it connected") from life.error
+        for life in self._job.latest.values():
+            if life.running and not any(m.entered.is_set() and not m.closed for m in life.meshes):
+                return life
+        return None
+
+    def _check(self, rank: int) -> None:
+        if self._closed:
+            raise trio.ClosedResourceError("this cluster's block has ended")
+        if not isinstance(rank, int):
+            raise TypeError(f"a rank must be an int, not {rank!r}")
+        if not 0 <= rank < self._size:
+            raise ValueError(f"rank {rank} is not in a cluster of {self._size}")
+
+    async def _launch(self, rank: int, main: Callable[[], Awaitable[object]]) -> object:
+        __tracebackhide__ = True
+        environment.set(
+            {
+                "TRIO_COLLECTIVE_RANK": str(rank),
+                "TRIO_COLLECTIVE_SIZE": str(self._size),
+                "TRIO_COLLECTIVE_RENDEZVOUS": self._rendezvous,
+                "TRIO_COLLECTIVE_SECRET": _SECRET,
+            }
+        )
+        return await main()
+
+
+@asynccontextmanager
+async def open_cluster(size: int, *, network: FakeNetwork | None = None) -> AsyncIterator[Cluster]:
+    """Open a `Cluster` of `size` hosts on `network`, by default a new `FakeNetwork`.
+
+    The block runs on that network too, on a host named ``test``. Like a nursery, it waits for
+    the ranks when it ends, and cancels them if it raises. A failure that `Cluster.outcomes` never
+    returned is raised at the end, as by `run_ranks`.
+
+    Raises:
+      RuntimeError: Nothing can wake any task again. It says what each rank is waiting in.
+    """
+    __tracebackhide__ = True
+    cluster: Cluster | None = None
+    try:
+        async with open_job(size, network) as job:
+            cluster = Cluster(job)
+            with running_as(job.fabric.spawn(job.fabric.test_host())):
+                yield cluster
+    except BaseException as error:
+        own = (
+            [life for life in cluster._unseen_failures() if life.failed_by_itself]
+            if cluster
+            else []
+        )
+        for life in own:
+            error.add_note(f"{life.name} {life.describe()[0]}")
+        if own and error.__cause__ is None and error is not own[0].error:
+            error.__cause__ = own[0].error
+        raise
+    finally:
+        if cluster is not None:
+            cluster._closed = True
+    if failures := cluster._unseen_failures():
+        unseen = blame(failures)
+        unseen.add_note("if the test expects this, get it from `await cluster.outcomes()`")
+        raise unseen
+
+
+async def _wait_any(events: list[trio.Event]) -> None:
+    async def wait(event: trio.Event) -> None:
+        await event.wait()
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        for event in events:
+            nursery.start_soon(wait, event)

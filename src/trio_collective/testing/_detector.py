@@ -1,0 +1,173 @@
+"""Notices that nothing can ever wake a run again, and cancels the innermost watched block.
+
+It is an instrument because a task in `wait_all_tasks_blocked` would keep a virtual clock from
+jumping, and a task with a timer would keep it jumping for ever.
+"""
+
+import inspect
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import attrs
+import trio
+import trio.testing
+
+from .._engine.hooks import Observed
+from ._waits import walk_tasks
+
+logger = logging.getLogger("trio_collective.testing")
+
+# A thread that was there before the block is most likely the test runner's, but may be the test's.
+_PATIENCE_WITH_OLDER_THREADS = 2.0
+_THREAD_POLL_INTERVAL = 0.1
+_WAIT_ALL_TASKS_BLOCKED = inspect.unwrap(trio.testing.wait_all_tasks_blocked).__code__
+
+
+@attrs.define(eq=False)
+class Watch:
+    #: Says what everything in the block is waiting in.
+    describe: Callable[[], str]
+    meshes: Callable[[], Iterable[Observed]]
+    #: A quick way to tell that there is a deadline, which spares pausing every mesh's timer.
+    has_timers: Callable[[], bool] = lambda: False
+    #: Cancelled when the run is stuck.
+    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    #: Set when the run is stuck.
+    report: str | None = None
+    #: Whether it stayed stuck even so.
+    hopeless: bool = False
+
+
+class _Detector(trio.abc.Instrument):
+    def __init__(self) -> None:
+        self.watches: list[Watch] = []
+        self._token = trio.lowlevel.current_trio_token()
+        self._clock = trio.lowlevel.current_clock()
+        self._older_threads = threading.enumerate()
+        self._still_since: float | None = None
+        self._alarm: threading.Timer | None = None
+
+    def before_io_wait(self, timeout: float) -> None:
+        if self._trio_can_go_on():
+            self._still_since = None
+        # Look again: a thread may have woken the loop and ended since the first look.
+        elif not (self._threads_may_help() or self._trio_can_go_on()):
+            self._give_up(self.watches[-1])
+
+    def stop_alarm(self) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+            self._alarm.join()
+
+    def _trio_can_go_on(self) -> bool:
+        statistics = trio.lowlevel.current_statistics()
+        return bool(
+            statistics.tasks_runnable
+            or statistics.run_sync_soon_queue_size
+            or _io_waits(statistics) > 1  # One is trio's own, on its wakeup descriptor.
+            or (statistics.seconds_to_next_deadline < math.inf and self._deadline_will_wake())
+            or trio.testing.active_thread_count()
+            or _some_task_waits_for_idleness()
+        )
+
+    def _deadline_will_wake(self) -> bool:
+        clock = self._clock
+        frozen = (
+            isinstance(clock, trio.testing.MockClock)
+            and clock.rate == 0
+            and clock.autojump_threshold == math.inf
+        )
+        if frozen:
+            return trio.lowlevel.current_statistics().seconds_to_next_deadline <= 0
+        if any(watch.has_timers() for watch in self.watches):
+            return True
+        with ExitStack() as paused:
+            for watch in self.watches:
+                for mesh in watch.meshes():
+                    paused.enter_context(mesh.stall_timer_paused())
+            return trio.lowlevel.current_statistics().seconds_to_next_deadline < math.inf
+
+    def _threads_may_help(self) -> bool:
+        """Whether to wait on for threads that trio does not know of."""
+        threads = [
+            thread
+            for thread in threading.enumerate()
+            if thread not in (threading.current_thread(), self._alarm)
+            and not thread.name.startswith("Trio thread ")  # A worker with no job.
+        ]
+        if not threads:
+            return False
+        if self._still_since is None:
+            self._still_since = time.monotonic()
+        out_of_patience = time.monotonic() - self._still_since > _PATIENCE_WITH_OLDER_THREADS
+        if out_of_patience and all(thread in self._older_threads for thread in threads):
+            return False
+        # A thread can end without waking the loop, so arrange to look again.
+        if self._alarm is None or self._alarm.finished.is_set():
+            self.stop_alarm()
+            self._alarm = threading.Timer(_THREAD_POLL_INTERVAL, self._ring)
+            self._alarm.start()
+        return True
+
+    def _ring(self) -> None:
+        assert self._alarm is not None
+        self._alarm.finished.set()
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(lambda: None)
+
+    def _give_up(self, watch: Watch) -> None:
+        if watch.report is None:
+            watch.report = (
+                "this test can never finish: every task is waiting, and nothing is left to wake one"
+                f"\n{watch.describe()}"
+            )
+            # The loop has already chosen how long to sleep; only this wakes it.
+            self._token.run_sync_soon(watch.scope.cancel)
+        elif not watch.hopeless:
+            watch.hopeless = True
+            logger.error(
+                "this test can never finish, and a shielded wait keeps it from being cancelled\n%s",
+                watch.describe(),
+            )
+
+
+def _io_waits(statistics: trio.lowlevel.RunStatistics) -> int:
+    # The fields differ between epoll, kqueue and Windows.
+    fields = attrs.asdict(statistics.io_statistics, recurse=False)
+    return sum(count for count in fields.values() if isinstance(count, int))
+
+
+def _some_task_waits_for_idleness() -> bool:
+    root = trio.lowlevel.current_root_task()
+    return root is None or any(
+        frame.f_code is _WAIT_ALL_TASKS_BLOCKED
+        for task in walk_tasks(root)
+        for frame, _ in task.iter_await_frames()
+    )
+
+
+_detector: trio.lowlevel.RunVar[_Detector | None] = trio.lowlevel.RunVar("detector", default=None)
+
+
+@contextmanager
+def watching(watch: Watch) -> Iterator[None]:
+    """Look out for a stuck run. The caller enters `watch.scope`, and reads `watch.report`."""
+    detector = _detector.get()
+    if detector is None:
+        detector = _Detector()
+        _detector.set(detector)
+        trio.lowlevel.add_instrument(detector)
+    detector.watches.append(watch)
+    try:
+        yield
+    finally:
+        detector.watches.remove(watch)
+        if not detector.watches:
+            _detector.set(None)
+            detector.stop_alarm()
+            with suppress(KeyError):  # trio removes an instrument that was interrupted.
+                trio.lowlevel.remove_instrument(detector)

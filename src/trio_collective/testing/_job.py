@@ -1,0 +1,231 @@
+"""Ranks as processes on the fake network: what `run_ranks` and `open_cluster` share."""
+
+import traceback
+import warnings
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager
+
+import attrs
+import trio
+
+from .._engine.hooks import Observed, identity, observer
+from .._errors import CollectiveError
+from .._text import name_ranks, printable
+from ._detector import Watch, logger, watching
+from ._fabric import Fabric, Process
+from ._hooks import running_as
+from ._network import FakeNetwork, attach
+from ._waits import waiting_lines
+
+
+@attrs.define(eq=False)
+class Life:
+    """A rank, from one start to its end."""
+
+    rank: int
+    incarnation: int
+    process: Process
+    # Shielded, so that the job can say where each rank was before it stops them.
+    scope: trio.CancelScope = attrs.Factory(lambda: trio.CancelScope(shield=True))
+    task: trio.lowlevel.Task | None = None
+    meshes: list[Observed] = attrs.Factory(list)
+    ever_connected: bool = False
+    ended: bool = False
+    crashed: bool = False
+    value: object = None
+    error: BaseException | None = None
+
+    @property
+    def name(self) -> str:
+        return f"rank {self.rank}" + (f" (incarnation {self.incarnation})" * bool(self.incarnation))
+
+    @property
+    def running(self) -> bool:
+        return not (self.ended or self.crashed)
+
+    @property
+    def failed_by_itself(self) -> bool:
+        """Whether it raised anything but the errors with which a mesh ends."""
+        return self.error is not None and not all(
+            isinstance(leaf, CollectiveError) for leaf in _leaves(self.error)
+        )
+
+    def crash(self) -> None:
+        self.crashed = True
+        # No task runs between these two, and in this order a waiting task sees only Cancelled.
+        self.scope.cancel()
+        self.process.end()
+
+    def describe(self) -> list[str]:
+        if self.error is not None:
+            return [f"raised {_summary(self.error)}"]
+        if self.ended or self.task is None:
+            return ["crashed" if self.crashed else "finished" if self.ended else "starting"]
+        state = "; ".join(mesh.describe() for mesh in self.meshes) or "not in a mesh"
+        return ["crashed" if self.crashed else state, *waiting_lines(self.task)]
+
+
+class Job:
+    def __init__(self, size: int, fabric: Fabric, nursery: trio.Nursery) -> None:
+        self.fabric = fabric
+        self.hosts = [fabric.rank_host(rank) for rank in range(size)]
+        #: In order of starting.
+        self.lives: list[Life] = []
+        #: In order of ending.
+        self.failures: list[Life] = []
+        self.latest: dict[int, Life] = {}
+        #: Set, and replaced, when a rank opens a mesh, crashes or ends.
+        self.changed = trio.Event()
+        self.watch = Watch(self.describe, self._meshes, lambda: fabric.medium.timers.pending)
+        self.leaks: list[str] = []
+        self._nursery = nursery
+        self._owner = trio.lowlevel.current_task()
+        self._unended: dict[Life, None] = {}
+        self._last_logged = ""
+
+    def start(self, rank: int, main: Callable[[], Awaitable[object]]) -> None:
+        incarnation = self.latest[rank].incarnation + 1 if rank in self.latest else 0
+        life = Life(rank, incarnation, self.fabric.spawn(self.hosts[rank]))
+        self._nursery.start_soon(self._live, life, main, name=life.name)
+        self.lives.append(life)
+        self.latest[rank] = life
+        self._unended[life] = None
+
+    def notify(self) -> None:
+        self.changed.set()
+        self.changed = trio.Event()
+
+    async def wait_ended(self) -> None:
+        await trio.lowlevel.checkpoint()
+        while self._unended:
+            await self.changed.wait()
+
+    async def stop(self) -> None:
+        with trio.CancelScope(shield=True):
+            while self._unended:
+                for life in self._unended:
+                    life.scope.cancel()
+                await self.changed.wait()
+
+    def describe(self) -> str:
+        alike: dict[tuple[str, ...], list[int]] = {}
+        for rank in range(len(self.hosts)):
+            state = self.latest[rank].describe() if rank in self.latest else ["never started"]
+            alike.setdefault(tuple(state), []).append(rank)
+        entries = [(name_ranks(ranks), *state) for state, ranks in alike.items()]
+        entries += [
+            (life.name, *life.describe())
+            for life in self._unended
+            if life is not self.latest[life.rank]
+        ]
+        rank_tasks = {life.task for life in self._unended if life.task is not None}
+        if lines := waiting_lines(self._owner, skip=rank_tasks):
+            entries.append(("the test", "waiting", *lines))
+        text = [f"  {who}: " + "\n    ".join(state) for who, *state in entries]
+        if self.fabric.partitioned:
+            text.append("  the network is partitioned")
+        return "\n".join(text)
+
+    def log_cut_short(self) -> None:
+        """Say where the ranks are, once, when the test stops waiting for them."""
+        states = repr([life.describe() for life in self._unended])
+        if self._unended and self.watch.report is None and states != self._last_logged:
+            self._last_logged = states
+            logger.warning("the test stopped waiting for its ranks\n%s", self.describe())
+
+    def _meshes(self) -> Iterator[Observed]:
+        return (mesh for life in self._unended for mesh in life.meshes)
+
+    async def _live(self, life: Life, main: Callable[[], Awaitable[object]]) -> None:
+        __tracebackhide__ = True
+
+        def observe(mesh: Observed) -> None:
+            life.ever_connected |= any(other.entered.is_set() for other in life.meshes)
+            life.meshes = [*(other for other in life.meshes if not other.closed), mesh]
+            self.notify()
+
+        life.task = trio.lowlevel.current_task()
+        identity.set((life.process.host.name, life.process.pid))
+        observer.set(observe)
+        try:
+            with running_as(life.process), life.scope:
+                if not life.scope.cancel_called:
+                    value = await main()
+                    life.value = None if life.crashed else value
+                self.leaks += [f"{life.name} left {sock!r} open" for sock in life.process.sockets]
+        except BaseException as error:
+            if any(isinstance(leaf, KeyboardInterrupt | GeneratorExit) for leaf in _leaves(error)):
+                raise
+            clean_exit = isinstance(error, SystemExit) and error.code in (0, None)
+            if not (life.crashed or clean_exit):
+                life.error = error
+                self.failures.append(life)
+        finally:
+            life.ever_connected |= any(mesh.entered.is_set() for mesh in life.meshes)
+            life.ended, life.task, life.meshes = True, None, []
+            del self._unended[life]
+            self.notify()
+
+
+@asynccontextmanager
+async def open_job(size: int, network: FakeNetwork | None) -> AsyncIterator[Job]:
+    """Like a nursery of ranks, except that the body's exception leaves the block as itself.
+
+    A rank's exception stays in its `Life`. A stuck run is a `RuntimeError`.
+    """
+    __tracebackhide__ = True
+    if not isinstance(size, int) or isinstance(size, bool):
+        raise TypeError(f"size must be an int, not {size!r}")
+    if size < 1:
+        raise ValueError(f"size must be at least 1, not {size}")
+    await trio.lowlevel.checkpoint()
+    failure: BaseException | None = None
+    async with attach(network) as fabric, trio.open_nursery() as nursery:
+        job = Job(size, fabric, nursery)
+        with watching(job.watch):
+            try:
+                with job.watch.scope:
+                    yield job
+                    await job.wait_ended()
+            except BaseException as error:
+                failure = error
+                if any(isinstance(e, trio.Cancelled | trio.TooSlowError) for e in _leaves(error)):
+                    job.log_cut_short()
+            await job.stop()
+    try:
+        if failure is not None:
+            if job.watch.report is not None:
+                failure.add_note(job.watch.report)
+            raise failure
+    finally:
+        del failure  # Its traceback holds this frame.
+    if job.watch.report is not None:
+        raise RuntimeError(job.watch.report)
+    if job.leaks and not job.failures:
+        warnings.warn("; ".join(job.leaks), ResourceWarning, stacklevel=1)
+
+
+def blame(failures: list[Life]) -> BaseException:
+    """Pick the exception to show: the first that is a rank's own, or else the first."""
+    own = [life for life in failures if life.failed_by_itself]
+    first, *others = own or failures[:1]
+    assert first.error is not None
+    first.error.add_note(f"raised on {first.name}")
+    for life in others:
+        assert life.error is not None
+        first.error.add_note(f"{life.name} also raised {_summary(life.error)}")
+    return first.error
+
+
+def _summary(error: BaseException) -> str:
+    """One line: each distinct leaf's type, with the start of its message."""
+    lines = (traceback.format_exception_only(leaf)[0].partition("\n")[0] for leaf in _leaves(error))
+    return printable("; ".join(dict.fromkeys(lines)))
+
+
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from _leaves(inner)
+    else:
+        yield error

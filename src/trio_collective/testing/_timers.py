@@ -1,0 +1,72 @@
+"""Callbacks at set times, from one task that exists only while some are pending."""
+
+import heapq
+import itertools
+from collections.abc import Callable
+
+import attrs
+import trio
+
+
+@attrs.define(eq=False)
+class Timer:
+    #: None once the timer is cancelled.
+    callback: Callable[[], None] | None
+
+
+class Timers:
+    """Calls back in order of time, then of request.
+
+    The task is a system task because the network must keep running for ranks that are
+    cancelled and winding down.
+    """
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[float, int, Timer]] = []
+        self._order = itertools.count()
+        self._nap = trio.CancelScope()
+        self._task_ended: trio.Event | None = None
+
+    @property
+    def pending(self) -> bool:
+        return bool(self._heap)
+
+    def call_at(self, when: float, callback: Callable[[], None]) -> Timer:
+        timer = Timer(callback)
+        heapq.heappush(self._heap, (when, next(self._order), timer))
+        if self._task_ended is None:
+            self._task_ended = trio.Event()
+            trio.lowlevel.spawn_system_task(self._run, self._task_ended, name="fake network")
+        elif when < self._nap.deadline:
+            self._nap.deadline = when
+        return timer
+
+    def cancel(self, timer: Timer) -> None:
+        timer.callback = None
+        if self._heap and self._heap[0][2] is timer:
+            # A deadline left behind would make a stuck test look as if it could go on.
+            self._nap.cancel()
+
+    async def clear(self) -> None:
+        """Drop every timer, and wait for the task to end."""
+        self._heap.clear()
+        self._nap.cancel()
+        while self._task_ended is not None and not self._heap:
+            with trio.CancelScope(shield=True):
+                await self._task_ended.wait()
+
+    async def _run(self, ended: trio.Event) -> None:
+        heap = self._heap
+        try:
+            while True:
+                now = trio.current_time()
+                while heap and (heap[0][0] <= now or heap[0][2].callback is None):
+                    if (callback := heapq.heappop(heap)[2].callback) is not None:
+                        callback()
+                if not heap:
+                    return
+                with trio.CancelScope(deadline=heap[0][0]) as self._nap:
+                    await trio.sleep_forever()
+        finally:
+            self._task_ended = None
+            ended.set()
