@@ -32,7 +32,6 @@ observer: ContextVar[Callable[[Observed], None] | None] = ContextVar("observer",
 identity: ContextVar[tuple[str, int] | None] = ContextVar("identity", default=None)
 
 
-def whereabouts() -> str:
-    """Name this process as its peers' errors will."""
-    host, pid = identity.get() or (socket.gethostname(), os.getpid())
-    return f"{host}, pid {pid}"
+def whereabouts() -> tuple[str, int]:
+    """The host name and process id by which peers will name this rank."""
+    return identity.get() or (socket.gethostname(), os.getpid())

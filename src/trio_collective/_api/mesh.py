@@ -1,0 +1,127 @@
+"""What the `async with` gives: one rank's connections to all the others."""
+
+import functools
+from collections.abc import Iterable
+
+from .._codecs import Codec
+from .._engine.core import Engine
+from .._engine.mail import Post
+from .._engine.stopping import wait_stop_requested
+from .._errors import CollectiveErrorGroup, InvalidGroup
+from .._wire.native import DEFAULT_LANE, MAILBOX
+from .._wire.ts import unsupported
+from .arguments import as_int, as_key, as_name
+from .group import Group
+from .mailbox import Mailbox
+from .objects import Coder, check_trust
+from .seat import Seat, open_route
+from .statistics import MeshStatistics, snapshot
+
+
+class Mesh:
+    """A nursery that spans processes: its block ends normally only when every rank's does.
+
+    Get one from `join_mesh`, `open_mesh` or `wrap_streams`.
+    """
+
+    def __init__(self, engine: Engine, *, strangers_can_join: bool) -> None:
+        self._engine, self._strangers_can_join = engine, strangers_can_join
+        self._members: dict[int | str, tuple[int, ...]] = {}
+        self._seats: dict[tuple[int | str, bytes], Seat] = {}
+        self._posts: dict[str, Post] = {}
+        self._world = self.group(0, range(engine.size))
+
+    def __repr__(self) -> str:
+        return f"<Mesh, rank {self.rank} of {self.size}>"
+
+    @property
+    def rank(self) -> int:
+        return self._engine.rank
+
+    @property
+    def size(self) -> int:
+        return self._engine.size
+
+    @property
+    def world(self) -> Group:
+        """Group 0, of all ranks."""
+        return self._world
+
+    @property
+    def failure(self) -> CollectiveErrorGroup | None:
+        """Why the mesh failed, if it has."""
+        return self._engine.failure
+
+    def group(self, id: int | str, ranks: Iterable[int], *, codec: Codec | None = None) -> Group:
+        """The group `id` of these global ranks, in member order. It sends nothing.
+
+        Only members call this. The same id again continues that group's sequence of calls.
+        Groups with no rank in common may share an id.
+        """
+        id, members, coder = as_key(id, "a group's id"), self._check(ranks), self._coder(codec)
+        if not self._engine.wire.has_control and not (isinstance(id, int) and 0 <= id < 2**32):
+            raise InvalidGroup(
+                f"Wire.TS_COLLECTIVE takes group ids from 0 to 2**32 - 1, not {id!r}"
+            )
+        known = self._members.setdefault(id, members)
+        if known != members:
+            which = "group 0, the world," if id == 0 else f"group {id!r}"
+            raise InvalidGroup(f"{which} has ranks {list(known)}, not {list(members)}")
+        return Group(self._seat(id, DEFAULT_LANE), coder, functools.partial(self._seat, id))
+
+    def mailbox(self, name: str, *, codec: Codec | None = None) -> Mailbox:
+        """The mailbox of this name. It sends nothing, and mail that came earlier is kept."""
+        name, coder = as_name(name, "a mailbox's name"), self._coder(codec)
+        if name not in self._posts:
+            route = open_route(self._engine, MAILBOX + name.encode(), "mailboxes")
+            self._posts[name] = Post(self._engine, route)
+        return Mailbox(name, self.size, self._posts[name], coder)
+
+    def request_stop(self) -> None:
+        """Ask every rank to stop: `ticks` end, and `wait_stop_requested` returns.
+
+        It cancels nothing, and may be called any number of times. From a signal, call it in a
+        task that reads `trio.open_signal_receiver`.
+        """
+        self._need_control_frames()
+        self._engine.request_stop()
+
+    async def wait_stop_requested(self) -> None:
+        """Wait until any rank has called `request_stop`. It is safe to cancel."""
+        self._need_control_frames()
+        await wait_stop_requested(self._engine)
+
+    def statistics(self) -> MeshStatistics:
+        """A snapshot of traffic and waiting time, by peer and by lane, and of recent calls."""
+        return snapshot(self._engine)
+
+    def _need_control_frames(self) -> None:
+        if not self._engine.wire.has_control:
+            raise unsupported("stop requests")
+
+    def _coder(self, codec: Codec | None) -> Coder:
+        if codec is None:
+            return Coder(self._engine, self._engine.settings.codec)
+        check_trust(codec, strangers_can_join=self._strangers_can_join)
+        return Coder(self._engine, codec)
+
+    def _seat(self, id: int | str, lane: bytes) -> Seat:
+        if (id, lane) not in self._seats:
+            route = open_route(self._engine, lane, "lanes")
+            self._seats[id, lane] = Seat(self._engine, id, self._members[id], route)
+        return self._seats[id, lane]
+
+    def _check(self, ranks: Iterable[int]) -> tuple[int, ...]:
+        if isinstance(ranks, str | bytes | set | frozenset) or not isinstance(ranks, Iterable):
+            raise TypeError(f"ranks must be a list of ints in member order, not {ranks!r}")
+        members = tuple(as_int(rank, "a rank") for rank in ranks)
+        seen: set[int] = set()
+        for rank in members:
+            if not 0 <= rank < self.size:
+                raise InvalidGroup(f"{rank} is no rank of this mesh of {self.size}")
+            if rank in seen:
+                raise InvalidGroup(f"rank {rank} is in {list(members)} twice")
+            seen.add(rank)
+        if self.rank not in seen:
+            raise InvalidGroup(f"this rank, {self.rank}, is not among {list(members)}")
+        return members

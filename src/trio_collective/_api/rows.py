@@ -1,0 +1,79 @@
+"""Brings together one row of equal length from each member: in one hop, or over a tree.
+
+All-to-all costs each member a message per member. Past `ONE_HOP_MEMBERS` that outweighs the three
+further hops of a tree, even on a real network; docs/performance.md has the arithmetic.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Final
+
+from .._engine.call import Call
+from .seat import Seat
+
+ONE_HOP_MEMBERS: Final = 16
+_MAX_FAN_OUT: Final = 16
+MAX_TREE_ROW: Final = 2**16
+
+
+def suits_tree(seat: Seat, row: bytes) -> bool:
+    """Members whose tags are equal all decide alike."""
+    return (
+        seat.size > ONE_HOP_MEMBERS
+        and seat.engine.wire.has_control
+        and len(row) <= MAX_TREE_ROW
+        and len(row) * seat.size <= seat.engine.common_max_payload
+    )
+
+
+async def in_one_hop(seat: Seat, call: Call, row: bytes) -> bytes:
+    """Return all the rows, joined in member order."""
+    with call:
+        parts = await call.exchange(((row, seat.others),), seat.others)
+        seat.check_lengths(call, parts, seat.others, len(row))
+    parts[seat.rank] = row
+    return b"".join([parts[rank] for rank in seat.ranks])
+
+
+async def over_tree(
+    seat: Seat, call: Call, row: bytes, conclude: Callable[[bytes], bytes], result_length: int
+) -> bytes:
+    """Return what `conclude`, on the first member, makes of all the rows in member order.
+
+    Rows go up whole, so that floats are combined in the same order as in one hop.
+    """
+    parent, branches = _place_in_tree(seat.index, seat.size)
+    children = [seat.channels[branch.start] for branch in branches]
+    call.relayed = True
+    with call:
+        rows = row
+        if children:
+            parts = await call.exchange((), children)
+            for child, branch in zip(children, branches, strict=True):
+                seat.check_lengths(call, parts, (child,), len(row) * len(branch))
+            rows = b"".join([row, *(parts[child.rank] for child in children)])
+        if parent is None:
+            result = conclude(rows)
+        else:
+            above = (seat.channels[parent],)
+            parts = await call.exchange(((rows, above),), above)
+            seat.check_lengths(call, parts, above, result_length)
+            result = parts[above[0].rank]
+        if children:
+            await call.exchange(((result, children),), ())
+    return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _place_in_tree(index: int, size: int) -> tuple[int | None, tuple[range, ...]]:
+    """A member's parent and branches. A branch is a run of members, led by its first."""
+    fan_out = min(math.isqrt(size - 1) + 1, _MAX_FAN_OUT)
+    parent, branch = None, range(size)
+    while True:
+        below = branch[1:]
+        step = max(1, math.ceil(len(below) / fan_out))
+        branches = tuple(below[start : start + step] for start in range(0, len(below), step))
+        if branch.start == index:
+            return parent, branches
+        parent, branch = branch.start, next(inner for inner in branches if index in inner)

@@ -1,0 +1,172 @@
+"""Connects every pair of ranks: each dials the lower ranks, and accepts the higher."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import NoReturn
+
+import trio
+
+from .._engine import ending
+from .._engine.core import Engine
+from .._engine.link import diagnose, guard
+from .._errors import HandshakeError, name_rank
+from .._wire import ts
+from .._wire.control import Failure
+from .._wire.hello import Handshake, Hello, TryLater
+from .._wire.limits import WireError
+from .address import Address
+from .attempt import Attempt, pauses
+from .conversation import Conversation, HungUp, Stranger
+
+
+def claimant(hello: Hello) -> str:
+    return name_rank(hello.rank, {hello.rank: (hello.host, hello.pid)} if hello.host else {})
+
+
+def dispute(own: Hello, caller: Hello, earlier: Hello | None) -> str | None:
+    """What is wrong with a caller's claim, given any earlier claim to the same rank."""
+    if caller.size != own.size:
+        return (
+            f"{claimant(caller)} says that the mesh has {caller.size} ranks, "
+            f"but {claimant(own)} says {own.size}"
+        )
+    earlier = own if caller.rank == own.rank else earlier
+    if earlier is not None:
+        return f"two processes claim one rank: {claimant(earlier)} and {claimant(caller)}"
+    if not own.rank < caller.rank < own.size:
+        return (
+            f"{claimant(caller)} dialled {claimant(own)} in a mesh of {own.size}, "
+            "where only higher ranks should; every rank needs the same addresses, in rank order"
+        )
+    return None
+
+
+async def refuse(conversation: Conversation, reason: str) -> NoReturn:
+    """Tell the caller why the mesh cannot form, and fail for the same reason."""
+    with contextlib.suppress(HungUp):
+        await conversation.send(Failure((HandshakeError(reason),)))
+    raise HandshakeError(reason)
+
+
+def obey(engine: Engine, answer: Handshake) -> None:
+    """Act on an answer that is not the one hoped for. `HungUp` means: try again."""
+    if isinstance(answer, TryLater):
+        raise HungUp(answer.reason)
+    if not isinstance(answer, Failure) or not answer.causes:
+        raise WireError(f"an unexpected {type(answer).__name__}")
+    engine.fail(*answer.causes)
+
+
+class Forming:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._engine = attempt, attempt.engine
+        self._native = attempt.engine.wire.has_control
+        self._claims: dict[int, Hello] = {}
+
+    async def over_tcp(
+        self, sock: trio.socket.SocketType | None, addresses: Mapping[int, Address]
+    ) -> None:
+        engine = self._engine
+        with trio.move_on_at(self._attempt.deadline) as timeout:
+            async with trio.open_nursery() as nursery:
+                if sock is not None:
+                    nursery.start_soon(self._attempt.serve, sock, self._identify, self._admit)
+                for rank, address in addresses.items():
+                    nursery.start_soon(self._dial, rank, address)
+                await engine.wait_for_peers(lambda: len(engine.peers) == engine.size - 1)
+                await ending.begin(engine)
+                nursery.cancel_scope.cancel()
+        if timeout.cancelled_caught:
+            unconnected = set(range(engine.size)) - {engine.rank, *engine.peers}
+            unready = [rank for rank, peer in engine.peers.items() if not peer.ready]
+            if unconnected or (unready and self._native):
+                engine.fail(self._attempt.timed_out(unconnected or unready))
+
+    async def over_streams(self, conversations: Mapping[int, Conversation]) -> None:
+        async with trio.open_nursery() as nursery:
+            for rank, conversation in conversations.items():
+                nursery.start_soon(self._shake_hands, rank, conversation)
+        await trio.lowlevel.checkpoint()
+        await ending.begin(self._engine)
+
+    async def _shake_hands(self, rank: int, conversation: Conversation) -> None:
+        engine = self._engine
+        guard(conversation.stream, engine.settings.liveness)
+        try:
+            if rank > engine.rank:
+                await self._admit(conversation, await self._identify(conversation), expected=rank)
+                return
+            if self._native:
+                await conversation.greet(engine.settings.secret)
+            await self._introduce(conversation, rank)
+        except HandshakeError as error:
+            engine.fail(error)
+        except Stranger as error:
+            engine.fail(HandshakeError(f"{conversation.where} {error}"))
+        except WireError as error:
+            engine.fail(HandshakeError(f"{conversation.where} sent {error}"))
+        except HungUp as error:
+            await engine.suspect(diagnose(rank, error if error.__cause__ else None))
+
+    async def _dial(self, rank: int, address: Address) -> None:
+        for tries, pause in pauses():
+            try:
+                dialling = self._attempt.dial(f"rank {rank}", address, tries, greet=self._native)
+                async with dialling as conversation:
+                    if conversation is not None:
+                        return await self._introduce(conversation, rank)
+            except HandshakeError as error:
+                return self._engine.fail(error)
+            await trio.sleep(pause)
+
+    async def _introduce(self, conversation: Conversation, rank: int) -> None:
+        engine = self._engine
+        if not self._native:
+            await conversation.write(ts.MAGIC + ts.CLAIM.pack(engine.rank, engine.size))
+            engine.attach(rank, conversation.hand_over(), None)
+            return
+        await conversation.send(self._attempt.hello())
+        answer = await conversation.receive()
+        if not isinstance(answer, Hello):
+            return obey(engine, answer)
+        if answer.rank != rank:
+            # Attached all the same, so that it hears why this rank leaves.
+            if answer.rank not in engine.peers and 0 <= answer.rank < engine.rank:
+                engine.attach(answer.rank, conversation.hand_over(), answer)
+            raise HandshakeError(
+                f"rank {engine.rank} expected {conversation.where}, but found {claimant(answer)}; "
+                "every rank needs the same addresses, in rank order"
+            )
+        if rank not in engine.peers:
+            engine.attach(rank, conversation.hand_over(), answer)
+
+    async def _identify(self, conversation: Conversation) -> Hello:
+        if not self._native:
+            rank, size = await conversation.read_ts_claim()
+            return Hello(rank, size, self._attempt.identity, "", 0, 1, 1)
+        await conversation.answer(self._engine.settings.secret)
+        message = await conversation.receive()
+        if not isinstance(message, Hello) or message.attempt != self._attempt.identity:
+            await conversation.send(TryLater("it belongs to another mesh, or another attempt"))
+            raise Stranger("belongs to another mesh, or another attempt")
+        return message
+
+    async def _admit(
+        self, conversation: Conversation, caller: Hello, expected: int | None = None
+    ) -> None:
+        own = self._attempt.hello()
+        problem = dispute(own, caller, self._claims.get(caller.rank))
+        if problem is None and expected not in (None, caller.rank):
+            problem = f"rank {own.rank}'s stream to rank {expected} leads to {claimant(caller)}"
+        if problem is not None:
+            if not self._native:
+                raise HandshakeError(problem)
+            await refuse(conversation, problem)
+        self._claims[caller.rank] = caller
+        if self._native:
+            try:
+                await conversation.send(own)
+            except HungUp:
+                del self._claims[caller.rank]
+                raise
+        self._engine.attach(caller.rank, conversation.hand_over(), caller if self._native else None)

@@ -1,0 +1,194 @@
+"""Rank 0's side of the rendezvous: collects every rank's address, and hands out the table.
+
+A rank's connection to the rendezvous stays on as its connection to rank 0. So from the moment
+the table goes out, a failure has a way to reach every rank.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Final
+
+import attrs
+import trio
+
+from .._engine.ending import GRACE
+from .._engine.link import close_now
+from .._errors import ConnectTimeout, HandshakeError
+from .._text import name_ranks
+from .._wire.control import Failure
+from .._wire.hello import Handshake, Register, RollCall, Table, TryLater
+from .._wire.limits import WireError
+from .attempt import Attempt
+from .conversation import Conversation, HungUp, Stranger
+from .forming import claimant, dispute, refuse
+
+#: Seconds in which a registered rank must answer, or lose its place to a new claim.
+_STALE_AFTER: Final = 2.0
+
+
+@attrs.define(eq=False)
+class _Entry:
+    conversation: Conversation
+    claim: Register
+    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    unanswered: int = 0
+    #: Whether it has been asked since the last rank arrived.
+    called: bool = False
+
+
+class Rendezvous:
+    def __init__(self, attempt: Attempt, name: str, job: str, *, published: bool) -> None:
+        self._attempt, self._engine, self._name, self._job = attempt, attempt.engine, name, job
+        #: What callers must name as their attempt. They know it only if it was published.
+        self._ticket = attempt.identity if published else ""
+        self._entries: dict[int, _Entry] = {}
+        self._seen: set[int] = set()
+        self._disputes = 0
+        self._changes = trio.lowlevel.ParkingLot()
+
+    async def serve(self, sockets: Sequence[trio.socket.SocketType]) -> None:
+        """Attach a connection to every other rank, or fail the engine."""
+        entries: list[_Entry] = []
+        try:
+            async with trio.open_nursery() as nursery:
+                for sock in sockets:
+                    nursery.start_soon(self._attempt.serve, sock, self._identify, self._admit)
+                try:
+                    with trio.move_on_at(self._attempt.deadline) as timeout:
+                        await self._until_all_answer()
+                    if timeout.cancelled_caught:
+                        self._engine.fail(self._timed_out())
+                finally:
+                    entries = [self._entries[rank] for rank in sorted(self._entries)]
+                    for entry in entries:
+                        entry.conversation.hand_over()
+                    nursery.cancel_scope.cancel()
+            await trio.lowlevel.checkpoint()
+            await self._hand_out_table(entries)
+        finally:
+            await self._dismiss(
+                [e for e in entries if e.claim.hello.rank not in self._engine.peers]
+            )
+
+    async def _wait(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changes.park()
+
+    async def _until_all_answer(self) -> None:
+        """Call the roll, so that no table names a rank that vanished while it waited."""
+        entries = self._entries.values()
+        while True:
+            await self._wait(lambda: len(entries) == self._engine.size - 1)
+            uncalled = [entry for entry in entries if not entry.called]
+            for entry in uncalled:
+                entry.called = True
+                await self._call(entry)
+            if not uncalled:
+                if not self._disputes and not any(entry.unanswered for entry in entries):
+                    return
+                await self._changes.park()
+
+    async def _call(self, entry: _Entry) -> None:
+        entry.unanswered += 1
+        with contextlib.suppress(HungUp):
+            await entry.conversation.send(RollCall())
+
+    async def _hand_out_table(self, entries: list[_Entry]) -> None:
+        addresses = tuple(entry.claim.address for entry in entries)
+        for index, entry in enumerate(entries):
+            # The engine finds a broken connection, and names its rank.
+            with contextlib.suppress(HungUp):
+                await entry.conversation.send(Table(self._attempt.hello(), addresses[:index]))
+            self._engine.attach(index + 1, entry.conversation.stream, entry.claim.hello)
+
+    async def _dismiss(self, entries: list[_Entry]) -> None:
+        """Tell the waiting ranks of a failure. If rank 0 is only cancelled, they dial again."""
+        try:
+            with trio.move_on_after(GRACE, shield=True):
+                for entry in entries if self._engine.causes else ():
+                    with contextlib.suppress(HungUp):
+                        await entry.conversation.send(Failure(self._engine.causes))
+        finally:
+            for entry in entries:
+                await close_now(entry.conversation.stream)
+
+    def _timed_out(self) -> ConnectTimeout:
+        absent = set(range(1, self._engine.size)) - self._entries.keys()
+        silent = {rank for rank, entry in self._entries.items() if entry.unanswered}
+        # Those who came and left have most likely just run out of time before we did.
+        left = sorted(absent & self._seen)
+        self._attempt.note("left", f"{name_ranks(left)} registered, then left" if left else None)
+        return self._attempt.timed_out((absent - self._seen) | silent or absent)
+
+    async def _identify(self, conversation: Conversation) -> Register:
+        await conversation.answer(self._engine.settings.secret)
+        claim = await conversation.receive()
+        if not isinstance(claim, Register) or claim.hello.attempt != self._ticket:
+            await conversation.send(TryLater("it serves another mesh, or another attempt"))
+            raise Stranger("belongs to another mesh, or another attempt")
+        if claim.job and self._job and claim.job != self._job:
+            reason = f"the rendezvous serves job {self._job!r}, and this is job {claim.job!r}"
+            await conversation.send(Failure((HandshakeError(reason),)))
+            raise Stranger(f"belongs to job {claim.job!r}")
+        if claim.name != self._name:
+            await conversation.send(TryLater(f"it serves the mesh named {self._name!r}"))
+            raise Stranger(f"looks for the mesh named {claim.name!r}")
+        return claim
+
+    async def _admit(self, conversation: Conversation, claim: Register) -> None:
+        own, rank, wire = self._attempt.hello(), claim.hello.rank, self._engine.settings.wire
+        if claim.wire != wire.name:
+            reason = f"{claimant(claim.hello)} speaks Wire.{claim.wire}, and rank 0 {wire}"
+            await refuse(conversation, reason)
+        self._disputes += 1
+        try:
+            if problem := dispute(own, claim.hello, None):
+                await refuse(conversation, problem)
+            while earlier := self._entries.get(rank):
+                if await self._is_alive(earlier):
+                    problem = dispute(own, claim.hello, earlier.claim.hello)
+                    await refuse(conversation, str(problem))
+                self._remove(earlier)
+        except HandshakeError as error:
+            # Before the dispute counts as settled, or the table could still go out.
+            self._engine.fail(error)
+            return
+        finally:
+            self._disputes -= 1
+            self._changes.unpark_all()
+        entry = self._entries[rank] = _Entry(conversation, claim)
+        self._seen.add(rank)
+        await self._attend(entry)
+
+    async def _is_alive(self, entry: _Entry) -> bool:
+        with trio.move_on_after(_STALE_AFTER):
+            await self._call(entry)
+            await self._wait(lambda: not entry.unanswered or entry.scope.cancel_called)
+        return not entry.unanswered and not entry.scope.cancel_called
+
+    async def _attend(self, entry: _Entry) -> None:
+        """Listen to a registered rank until it leaves, is replaced, or the table goes out."""
+        try:
+            with entry.scope:
+                while True:
+                    _expect_answer(await entry.conversation.receive(), entry)
+                    entry.unanswered -= 1
+                    self._changes.unpark_all()
+        except (HungUp, WireError):
+            entry.unanswered = 0
+            self._remove(entry)
+            # A rank whose time is up half-closes, and wants to know who was missing.
+            await entry.conversation.send(Failure((self._timed_out(),)))
+
+    def _remove(self, entry: _Entry) -> None:
+        entry.scope.cancel()
+        if self._entries.get(entry.claim.hello.rank) is entry:
+            del self._entries[entry.claim.hello.rank]
+        for other in self._entries.values():
+            other.called = False
+        self._changes.unpark_all()
+
+
+def _expect_answer(message: Handshake, entry: _Entry) -> None:
+    if not isinstance(message, RollCall) or not entry.unanswered:
+        raise WireError(f"an unexpected {type(message).__name__}")

@@ -1,0 +1,120 @@
+"""Asks other ranks what they are doing. Their receive tasks answer, whatever their bodies do."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Final
+
+import attrs
+import trio
+
+from .._tag import END, Tag, spell
+from .._wire.control import Inquiry, Status
+from .._wire.native import DEFAULT_LANE, LANE
+from .call import Call
+from .core import Engine
+from .peer import Peer
+
+_WAITS_TOLD: Final = 6
+_ACTIVITY_LENGTH: Final = 600
+
+
+def summarise(tags: Iterable[Tag]) -> tuple[Tag, ...]:
+    """Leave out the members, which can be many."""
+    return tuple(attrs.evolve(tag, members=()) for tag in tags)
+
+
+@attrs.define(eq=False)
+class _Question:
+    route: bytes
+    serial: int
+    answers: dict[int, Status] = attrs.Factory(dict)
+
+
+class Inquirer:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._serials = itertools.count(1)
+        self._open: list[_Question] = []
+        engine.handlers[Inquiry] = self._on_inquiry
+        engine.handlers[Status] = self._on_status
+
+    async def ask(self, ranks: Iterable[int], about: Tag, patience: float) -> dict[int, Status]:
+        """Return the status of each of `ranks` that answers within `patience` seconds."""
+        engine = self._engine
+        peers = [engine.peers[rank] for rank in ranks if rank in engine.peers]
+        route = LANE + about.lane.encode() if about.lane else DEFAULT_LANE
+        question = _Question(route, next(self._serials))
+        for peer in peers:
+            if not peer.signed_off:
+                peer.writer.send_control(Inquiry(route, about.group, question.serial), route)
+
+        def all_in() -> bool:
+            return all(p.rank in question.answers or p.signed_off or p.read_to_end for p in peers)
+
+        self._open.append(question)
+        try:
+            with trio.move_on_after(patience):
+                await engine.wait_for_peers(all_in)
+        finally:
+            self._open.remove(question)
+        return question.answers
+
+    def _on_inquiry(self, peer: Peer, inquiry: Inquiry) -> None:
+        engine = self._engine
+        route = engine.route(inquiry.route)
+        entered = route.sequences.get(inquiry.group, 0)
+        for wait in route.waits:
+            if isinstance(wait, Call) and wait.tag.group == inquiry.group:
+                entered = wait.sequence
+        # Collectives first: a rank with many idle receivers must not hide them.
+        waits = sorted(engine.waits(), key=lambda wait: not isinstance(wait, Call))
+        status = Status(
+            inquiry.route,
+            inquiry.serial,
+            entered,
+            summarise(wait.tag for wait in waits[:_WAITS_TOLD]),
+            summarise(engine.recent_calls()),
+        )
+        peer.writer.send_control(status, inquiry.route)
+
+    def _on_status(self, peer: Peer, status: Status) -> None:
+        for question in self._open:
+            if question.route == status.route and question.serial <= status.serial:
+                question.answers[peer.rank] = status
+        self._engine.peer_changed()
+
+    async def find_absent(
+        self, tag: Tag, awaited: list[int], *, relayed: bool, patience: float
+    ) -> dict[int, str]:
+        """Return the ranks that hold up a call, each with what it is doing."""
+        engine = self._engine
+        if not engine.wire.has_control:
+            return dict.fromkeys(awaited, "")
+        # In a relayed call the ranks awaited may themselves be waiting, for any member.
+        asked = [rank for rank in tag.members if rank != engine.rank] if relayed else awaited
+        answers = await self.ask(asked, tag, patience)
+        absent = awaited
+        if relayed:
+            absent = sorted(r for r in asked if self._stays_away(r, answers, tag)) or awaited
+        return {rank: self._activity(rank, answers)[:_ACTIVITY_LENGTH] for rank in absent}
+
+    def _stays_away(self, rank: int, answers: Mapping[int, Status], tag: Tag) -> bool:
+        if rank in answers:
+            return answers[rank].entered < tag.sequence
+        return not self._engine.peers[rank].signed_off
+
+    def _activity(self, rank: int, answers: Mapping[int, Status]) -> str:
+        if rank not in answers:
+            peer = self._engine.peers[rank]
+            if peer.signed_off or peer.read_to_end:
+                return "it has left the mesh"
+            return "its event loop does not answer"
+        status = answers[rank]
+        if any(tag.kind == END for tag in status.waiting_in):
+            return "it has finished"
+        doing = [f"it is in {spell(tag)}" for tag in status.waiting_in] or ["it is in no call"]
+        if status.recent:
+            doing.append(f"its last was {spell(status.recent[-1])}")
+        elif not status.waiting_in:
+            doing.append("it has made none yet")
+        return "; ".join(doing)

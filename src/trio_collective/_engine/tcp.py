@@ -1,0 +1,116 @@
+"""The kernel's sockets: inline calls, and what the kernel knows of the other host."""
+
+import contextlib
+import math
+import socket
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Final
+
+import trio
+
+from .fork import close_in_children
+from .inline import InlineSocket
+
+#: Keepalive counts in whole seconds, and needs one to wait and one to probe.
+MIN_LIVENESS: Final = 2.0
+
+_TCP_RTO_MAX_MS: Final = 44  # Linux 6.15 and later
+# From struct tcp_info: tcpi_probes, tcpi_unacked, tcpi_last_data_recv, tcpi_last_ack_recv.
+_TCP_INFO: Final = struct.Struct("=3xB20xI24xII")
+
+
+def is_kernel_socket(sock: trio.socket.SocketType) -> bool:
+    """Whether trio made this socket itself, and not some custom socket factory."""
+    return type(sock).__module__.partition(".")[0] == "trio"
+
+
+def is_tcp(sock: trio.socket.SocketType | socket.socket) -> bool:
+    return sock.family in (socket.AF_INET, socket.AF_INET6)
+
+
+def keep_alive(sock: trio.socket.SocketType, liveness: float) -> None:
+    """Have the kernel probe the other host, and give up within `liveness` seconds.
+
+    The other kernel answers however busy its process is. TCP_USER_TIMEOUT is not used, because
+    it also ends a connection to a live peer whose window is full.
+    """
+    if math.isinf(liveness) or not is_tcp(sock):
+        return
+    seconds = int(max(liveness, MIN_LIVENESS))
+    step = min(max(1, seconds // 10), 32767)
+    options = {
+        "TCP_KEEPIDLE": step,
+        "TCP_KEEPALIVE": step,  # macOS's name for the above
+        "TCP_KEEPINTVL": step,
+        "TCP_KEEPCNT": min(seconds // step - 1, 127),
+    }
+    for name, value in options.items():
+        if hasattr(socket, name):
+            with contextlib.suppress(OSError):
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        # Probes of a full window otherwise back off to one in two minutes. A lower cap than
+        # this would make the kernel run out of retransmissions before `liveness` is up.
+        with contextlib.suppress(OSError):
+            cap = min(max(1000, seconds * 1000 // 6), 120_000)
+            sock.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, cap)
+
+
+class KernelSocket(InlineSocket):
+    """Takes over a trio socket's descriptor, since trio has no calls that do not await."""
+
+    __slots__ = ("_socket", "has_tcp_info")
+
+    def __init__(self, sock: trio.socket.SocketType) -> None:
+        self._socket = socket.socket(sock.family, sock.type, sock.proto, sock.detach())
+        self._socket.setblocking(False)
+        close_in_children(self._socket)
+        self.has_tcp_info = sys.platform == "linux" and is_tcp(self._socket)
+
+    def send_nowait(self, data: bytes, /) -> int:
+        return self._socket.send(data)
+
+    def sendmsg_nowait(self, buffers: Sequence[bytes | memoryview], /) -> int:
+        return self._socket.sendmsg(buffers)
+
+    def recv_nowait(self, size: int, /) -> bytes:
+        return self._socket.recv(size)
+
+    def recv_into_nowait(self, buffer: memoryview, /) -> int:
+        return self._socket.recv_into(buffer)
+
+    async def wait_readable(self) -> None:
+        await trio.lowlevel.wait_readable(self._socket.fileno())
+
+    async def wait_writable(self) -> None:
+        await trio.lowlevel.wait_writable(self._socket.fileno())
+
+    def shutdown(self, flag: int, /) -> None:
+        self._socket.shutdown(flag)
+
+    def close(self) -> None:
+        if self._socket.fileno() >= 0:
+            trio.lowlevel.notify_closing(self._socket)
+            self._socket.close()
+
+    def unanswered_for(self) -> float:
+        """Seconds since the other host was heard from, if it owes an answer; otherwise 0."""
+        info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        probes, unacked, since_data, since_ack = _TCP_INFO.unpack(info)
+        # One probe may simply be on its way.
+        return float(min(since_data, since_ack) / 1000) if probes >= 2 or unacked else 0.0
+
+    def delivered(self) -> bool:
+        """Whether the other kernel is known to have all that was sent before `shutdown`."""
+        if not self.has_tcp_info:
+            return not is_tcp(self._socket)
+        import fcntl
+        import termios
+
+        outstanding = fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4))
+        # The FIN counts as one byte, and its acknowledgement may be delayed.
+        return int.from_bytes(outstanding, sys.byteorder) <= 1

@@ -1,0 +1,139 @@
+"""What the engine needs from a wire format, and the part of decoding that both formats share."""
+
+import io
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+from .._tag import Tag
+from .control import Control
+from .limits import WireError
+
+#: Bytes to send: immutable, or a flat view that the caller lends until the call returns.
+Payload = bytes | memoryview
+
+
+class Destination(Protocol):
+    def deliver(self, signature: bytes, sequence: int, payload: bytes) -> None: ...
+
+
+class Sink(Protocol):
+    """Takes what a decoder finds. Either method may raise `WireError`."""
+
+    def admit(self, route: bytes, size: int) -> Destination:
+        """Accept a message of `size` bytes, signature included, before it is allocated."""
+
+    def control(self, message: Control) -> None: ...
+
+
+class Assembly:
+    """A payload that arrives in several reads, filled in place and handed over with no copy."""
+
+    __slots__ = ("_file", "destination", "filled", "sequence", "signature", "size")
+
+    def __init__(
+        self, destination: Destination, signature: bytes, sequence: int, size: int
+    ) -> None:
+        self.destination, self.signature, self.sequence = destination, signature, sequence
+        self.size, self.filled = size, 0
+        try:
+            # BytesIO adopts a bytes object that nothing else refers to, and gives it back.
+            self._file = io.BytesIO(bytes(size))
+        except (MemoryError, OverflowError):
+            raise WireError(f"no memory for a payload of {size} bytes") from None
+
+    def buffer(self) -> memoryview:
+        """All of the payload. A view that is not released would force a copy in `deliver`."""
+        return self._file.getbuffer()
+
+    def deliver(self) -> None:
+        self.destination.deliver(self.signature, self.sequence, self._file.getvalue())
+
+
+class Decoder(ABC):
+    """Turns one connection's bytes into calls on a `Sink`.
+
+    While `due` is not zero, that many payload bytes come next, and the reader may put them
+    straight into `space()` and report them to `advance` instead of calling `feed`.
+    """
+
+    def __init__(self, sink: Sink, max_payload: int) -> None:
+        self._sink, self._max_payload = sink, max_payload
+        self._held = b""
+        self._filling: Assembly | None = None
+        self.due = 0
+        #: How much to read next, so as not to copy much that could have been read in place.
+        self.read_size = 2**16
+
+    @property
+    def between_frames(self) -> bool:
+        return not self._held and not self.due
+
+    def feed(self, data: bytes) -> None:
+        if self._held:
+            data, self._held = self._held + data, b""
+        start, end = 0, len(data)
+        while start < end:
+            if self.due:
+                count = min(self.due, end - start)
+                with self.space() as space:
+                    space[:count] = memoryview(data)[start : start + count]
+                self.advance(count)
+            elif not (count := self._parse(data, start)):
+                self._held = data[start:]
+                return
+            start += count
+
+    def space(self) -> memoryview:
+        """Where the `due` bytes go. Release it before calling `advance`."""
+        assert self._filling is not None
+        with self._filling.buffer() as whole:
+            return whole[self._filling.filled : self._filling.filled + self.due]
+
+    def advance(self, count: int) -> None:
+        assembly = self._filling
+        assert assembly is not None
+        assembly.filled += count
+        self.due -= count
+        if assembly.filled == assembly.size:
+            self._filling = None
+            self._complete(assembly)
+
+    def _complete(self, assembly: Assembly) -> None:
+        assembly.deliver()
+
+    def _too_long(self, size: int) -> WireError:
+        return WireError(f"a payload of {size} bytes is over max_payload ({self._max_payload})")
+
+    @abstractmethod
+    def _parse(self, data: bytes, start: int) -> int:
+        """Take a frame, or its head, from `data` at `start`; return the bytes used, if any."""
+
+
+class Format(ABC):
+    """One wire format's frames."""
+
+    #: Whether it has control frames, and with them lanes, credit, notices and an ending.
+    has_control: bool
+
+    @abstractmethod
+    def narrow(self, tag: Tag) -> Tag:
+        """What a frame can say of `tag`. Raises `ValueError` for a call that it cannot carry."""
+
+    @abstractmethod
+    def signature(self, tag: Tag) -> bytes:
+        """Encode a tag, less its sequence number and lane. Equal calls give equal bytes."""
+
+    @abstractmethod
+    def tag(self, signature: bytes, sequence: int, lane: str) -> Tag:
+        """The reverse of `signature`. Raises `WireError`."""
+
+    @abstractmethod
+    def head(self, route: bytes, signature: bytes, sequence: int, size: int, piece: int) -> bytes:
+        """What goes before the first `piece` bytes of a payload of `size`."""
+
+    @abstractmethod
+    def continuation(self, route: bytes, piece: int) -> bytes:
+        """What goes before each later piece."""
+
+    @abstractmethod
+    def decoder(self, sink: Sink, max_payload: int) -> Decoder: ...

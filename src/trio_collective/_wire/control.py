@@ -1,0 +1,114 @@
+"""The native wire's control messages. Their class and field names are the format."""
+
+import attrs
+
+from .._errors import (
+    Abandoned,
+    ConnectTimeout,
+    Deadlock,
+    DecodeError,
+    Desync,
+    HandshakeError,
+    LengthMismatch,
+    PeerClosed,
+    PeerFailed,
+    PeerLost,
+    TransportError,
+)
+from .._tag import Tag
+
+Cause = (
+    Abandoned
+    | ConnectTimeout
+    | Deadlock
+    | DecodeError
+    | Desync
+    | HandshakeError
+    | LengthMismatch
+    | PeerClosed
+    | PeerFailed
+    | PeerLost
+    | TransportError
+)
+
+
+@attrs.frozen
+class Ready:
+    """I am connected to every rank."""
+
+
+@attrs.frozen
+class Credit:
+    """I have consumed this much on this route since we connected."""
+
+    route: bytes
+    consumed: int
+
+
+@attrs.frozen
+class WantCredit:
+    """I cannot send on this route: return what you owe, now or as soon as you owe any."""
+
+    route: bytes
+
+
+@attrs.frozen
+class Stop:
+    """I request a stop."""
+
+
+@attrs.frozen
+class Inquiry:
+    """What are you doing, and how far have you come in this group on this route?"""
+
+    route: bytes
+    group: int | str
+    serial: int
+
+
+@attrs.frozen
+class Status:
+    """The answer to an `Inquiry`."""
+
+    route: bytes
+    serial: int
+    #: The sequence number of the last call that I entered in that group.
+    entered: int
+    waiting_in: tuple[Tag, ...]
+    recent: tuple[Tag, ...]
+
+
+@attrs.frozen
+class Probe:
+    """Each rank of `path` waits for the next, and I, the last, wait for you."""
+
+    route: bytes
+    serial: int
+    path: tuple[tuple[int, Tag], ...]
+    #: Whether I wait for credit, or else for a frame.
+    for_credit: bool
+    #: All that I have had from you of the thing that I wait for.
+    count: int
+
+
+@attrs.frozen
+class Finished:
+    """My body has ended, and no more data follows."""
+
+
+@attrs.frozen
+class Goodbye:
+    """Every body has ended, and I have consumed every collective's frame."""
+
+
+@attrs.frozen
+class Failure:
+    """The mesh has failed, for these first causes. Nothing follows."""
+
+    causes: tuple[Cause, ...]
+    recent: tuple[Tag, ...] = ()
+
+
+Control = (
+    Ready | Credit | WantCredit | Stop | Inquiry | Status | Probe | Finished | Goodbye | Failure
+)

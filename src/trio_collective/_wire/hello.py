@@ -1,0 +1,126 @@
+"""The native wire's handshake and rendezvous messages. docs/wire.md is the specification."""
+
+import hmac
+import struct
+from typing import Final
+
+import attrs
+
+from . import records
+from .control import Failure
+from .limits import MAX_HANDSHAKE, WireError
+
+MAGIC: Final = b"TRCO"
+VERSION: Final = 1
+NONCE_SIZE: Final = 32
+PROOF_SIZE: Final = 32
+#: In place of the acceptor's proof: the dialler's was wrong.
+REFUSAL: Final = bytes(PROOF_SIZE)
+
+# This layout holds for every version, so that any two can name each other's.
+_GREETING: Final = struct.Struct(f"<4sH?x{NONCE_SIZE}s")
+GREETING_SIZE: Final = _GREETING.size
+_LENGTH: Final = struct.Struct("<I")
+LENGTH_SIZE: Final = _LENGTH.size
+
+
+@attrs.frozen
+class Greeting:
+    """The first bytes in each direction."""
+
+    version: int
+    has_secret: bool
+    nonce: bytes
+
+    def encode(self) -> bytes:
+        return _GREETING.pack(MAGIC, self.version, self.has_secret, self.nonce)
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Greeting":
+        magic, *fields = _GREETING.unpack(data)
+        if magic != MAGIC:
+            raise WireError(f"bytes that are no greeting: {data[:24]!r}")
+        return cls(*fields)
+
+
+def proof(secret: str | bytes, role: bytes, dialler: Greeting, acceptor: Greeting) -> bytes:
+    """Show knowledge of the secret. The role keeps one side's proof from serving the other."""
+    key = secret.encode(errors="surrogatepass") if isinstance(secret, str) else secret
+    return hmac.digest(key, role + dialler.encode() + acceptor.encode(), "sha256")
+
+
+@attrs.frozen
+class Hello:
+    """Who I am. The dialler says it first; the acceptor's is its welcome."""
+
+    rank: int
+    size: int
+    #: Which attempt to form a mesh I belong to; empty where there is no rendezvous.
+    attempt: str
+    host: str
+    pid: int
+    window: int
+    max_payload: int
+
+    def __attrs_post_init__(self) -> None:
+        if self.window < 1 or self.max_payload < 1 or len(self.host) > 255:
+            raise ValueError("a limit below 1, or a host name over 255 characters")
+
+
+@attrs.frozen
+class Register:
+    """To the rendezvous: count me in."""
+
+    hello: Hello
+    name: str
+    job: str
+    wire: str
+    address: tuple[str, int]
+
+    def __attrs_post_init__(self) -> None:
+        if len(self.address[0]) > 255 or not 0 < self.address[1] < 2**16:
+            raise ValueError("an address that cannot be dialled")
+
+
+@attrs.frozen
+class TryLater:
+    """This is not the mesh or attempt that you look for, at least not yet."""
+
+    reason: str
+
+
+@attrs.frozen
+class RollCall:
+    """From the rendezvous: are you still there? The answer is the same message."""
+
+
+@attrs.frozen
+class Table:
+    """From the rendezvous: the addresses of ranks 1 and up, as far as you must dial them."""
+
+    hello: Hello
+    addresses: tuple[tuple[str, int], ...]
+
+    def __attrs_post_init__(self) -> None:
+        if not all(0 < port < 2**16 for _, port in self.addresses):
+            raise ValueError("an address that cannot be dialled")
+
+
+Handshake = Hello | Register | TryLater | RollCall | Table | Failure
+
+
+def encode(message: Handshake) -> bytes:
+    body = records.dumps(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+def decode_length(data: bytes) -> int:
+    length: int = _LENGTH.unpack(data)[0]
+    if length > MAX_HANDSHAKE:
+        raise WireError(f"a handshake of {length} bytes is over the limit of {MAX_HANDSHAKE}")
+    return length
+
+
+def decode(body: bytes) -> Handshake:
+    message: Handshake = records.loads(Handshake, body)
+    return message
