@@ -5,9 +5,11 @@ import contextlib
 import pytest
 
 from .. import namespaces
-from .support import CLI, assert_passed, complete, finish, python, started
+from .support import CLI, assert_passed, complete, find_launcher, finish, python, started
 
 hosts = namespaces.hosts
+
+CHECK = (*CLI, "check", "--timeout", "40")
 
 
 def check_on(placement, rendezvous):
@@ -20,7 +22,7 @@ def check_on(placement, rendezvous):
                 "TRIO_COLLECTIVE_RENDEZVOUS": rendezvous,
                 "TRIO_COLLECTIVE_SECRET": "sesame",
             }
-            command = host.command(*CLI, "check", "--timeout", "40")
+            command = host.command(*CHECK)
             processes.append(stack.enter_context(started(command, variables)))
         results = [finish(process) for process in processes]
     assert [(result.returncode, result.stderr) for result in results] == [(0, "")] * len(results)
@@ -32,14 +34,30 @@ def test_check_across_three_hosts(hosts, by):
     check_on(hosts, f"{getattr(hosts[0], by)}:29400")
 
 
-@pytest.mark.parametrize("layout", [[0, 0, 1, 2], [0, 1, 2, 0]])
-def test_c5_each_hosts_own_name_resolves_to_127_0_1_1(hosts, layout):
+def name_hosts_as_debian_does(hosts):
     for host in hosts:
         host.write_hosts_file({h.name: "127.0.1.1" if h is host else h.address for h in hosts})
     look_up = python("import socket; print(socket.gethostbyname(socket.gethostname()))")
     assert complete(hosts[0].command(*look_up)).stdout == "127.0.1.1\n"
 
+
+@pytest.mark.parametrize("layout", [[0, 0, 1, 2], [0, 1, 2, 0]])
+def test_c5_each_hosts_own_name_resolves_to_127_0_1_1(hosts, layout):
+    name_hosts_as_debian_does(hosts)
     check_on([hosts[index] for index in layout], "host0:29400")
+
+
+def test_c5_under_torchrun_on_two_hosts(hosts):
+    name_hosts_as_debian_does(hosts)
+    torchrun = [find_launcher("torchrun"), "--nnodes=2", "--master-addr=host0", "--no-python"]
+    with (
+        started(
+            hosts[0].command(*torchrun, "--node-rank=0", "--nproc-per-node=2", *CHECK)
+        ) as first,
+        started(hosts[1].command(*torchrun, "--node-rank=1", *CHECK)) as second,
+    ):
+        assert_passed(finish(first), 3)
+        assert finish(second).returncode == 0
 
 
 def test_an_unplugged_host_is_silent_until_it_is_plugged_in(hosts):

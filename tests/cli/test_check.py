@@ -21,11 +21,11 @@ from .support import (
     started,
 )
 
-RUN_CHECK = "\nfrom trio_collective._cli import main\nsys.exit(main({!r}.split()))"
+RUN_CHECK = "\nfrom trio_collective._cli import main\nsys.exit(main(['check']))"
 
 
-def check_after(size, preparation, arguments="check"):
-    return ranks(size, preparation + RUN_CHECK.format(arguments))
+def check_after(size, preparation):
+    return ranks(size, preparation + RUN_CHECK)
 
 
 @pytest.mark.parametrize("size", [1, 2, 5])
@@ -43,10 +43,11 @@ def test_the_installed_command_ignores_the_working_directory(tmp_path):
     assert_passed(complete([command, "check", "-n", "2"], cwd=tmp_path), 2)
 
 
-def test_check_works_without_numpy():
-    result = complete(check_after(2, "sys.modules['numpy'] = None"))
+@pytest.mark.parametrize("lacking", [[0, 1], [1]])
+def test_check_works_without_numpy(lacking):
+    result = complete(check_after(2, f"if rank in {lacking}: sys.modules['numpy'] = None"))
     assert_passed(result, 2)
-    assert "numpy is not installed" in result.stdout
+    assert "not every rank has numpy" in result.stdout
 
 
 def test_a_wrong_result_on_one_rank_fails_the_check():

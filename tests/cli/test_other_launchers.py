@@ -1,7 +1,5 @@
 """The real torchrun and mpiexec, on 127.0.0.1."""
 
-import socket
-
 import pytest
 
 from trio_collective._cli.job import reserve_port
@@ -39,11 +37,13 @@ def test_check_under_torchrun():
     assert_passed(complete([*torchrun(), *CLI, "check"]), 2)
 
 
+@linux_only
 def test_check_under_torchrun_with_a_fixed_master_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    assert_passed(complete([find_launcher("torchrun"), *options, "--no-python", *CLI, "check"]), 2)
+    with reserve_port() as reservation:
+        host, port = reservation.getsockname()
+        options = ["--nproc-per-node=2", f"--master-addr={host}", f"--master-port={port}"]
+        result = complete([find_launcher("torchrun"), *options, "-m", "trio_collective", "check"])
+    assert_passed(result, 2)
 
 
 @linux_only

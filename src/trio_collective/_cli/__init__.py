@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from .._connect.launchers import MAX_SIZE
+from .._wire.limits import MAX_RANKS
 
 _GRACE = 5.0
 
@@ -93,11 +93,11 @@ def _version() -> str:
 
 def _size(text: str) -> int:
     try:
-        if 1 <= (size := int(text)) <= MAX_SIZE:
+        if 1 <= (size := int(text)) <= MAX_RANKS:
             return size
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of ranks from 1 to {MAX_SIZE}")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of ranks from 1 to {MAX_RANKS}")
 
 
 def _seconds(text: str) -> float:

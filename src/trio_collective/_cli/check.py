@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import trio
 
+from .._api.reduce import Reduce
 from .._open import join_mesh
 from .._text import printable
 from .timings import format_table, measure
@@ -41,6 +42,8 @@ async def _check(timeout: float) -> str | None:
 
     async with join_mesh(timeout=timeout) as mesh:
         with trio.move_on_after(timeout) as limit:
+            if not await mesh.world.all_reduce(int(numpy is not None), Reduce.MIN):
+                numpy = None
             await run_trials(mesh, numpy)
             timings = await measure(mesh.world, numpy)
         if limit.cancelled_caught:
@@ -48,7 +51,7 @@ async def _check(timeout: float) -> str | None:
     if mesh.rank != 0:
         return None
     ranks = "1 rank" if mesh.size == 1 else f"{mesh.size} ranks"
-    skipped = "; arrays were left out, as numpy is not installed" if numpy is None else ""
+    skipped = "; arrays were left out, as not every rank has numpy" if numpy is None else ""
     return f"{format_table(timings)}\n\ncheck passed on {ranks}{skipped}\n"
 
 

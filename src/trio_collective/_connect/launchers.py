@@ -8,9 +8,8 @@ from contextvars import ContextVar
 
 import attrs
 
+from .._wire.limits import MAX_RANKS
 from .address import MAX_PORT, Address, parse_address
-
-MAX_SIZE = 4096
 
 RANK_VARIABLE = "TRIO_COLLECTIVE_RANK"
 SIZE_VARIABLE = "TRIO_COLLECTIVE_SIZE"
@@ -131,8 +130,8 @@ def _find_rank_and_size(rank: int | None, size: int | None) -> tuple[int, int, _
         if size is None:
             size_name = family.size
             size = _read_number(size_name, needed_by=f"{family.rank} is set")
-    if not 1 <= size <= MAX_SIZE:
-        raise ValueError(f"{size_name} is {size}, but must be from 1 to {MAX_SIZE}")
+    if not 1 <= size <= MAX_RANKS:
+        raise ValueError(f"{size_name} is {size}, but must be from 1 to {MAX_RANKS}")
     if not 0 <= rank < size:
         raise ValueError(
             f"{rank_name} is {rank}, but must be from 0 to {size - 1}, since {size_name} is {size}"
