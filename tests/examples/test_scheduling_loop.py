@@ -1,0 +1,74 @@
+import re
+
+import pytest
+import trio
+
+from docs.examples import scheduling_loop
+from trio_collective import PeerClosed, causes
+from trio_collective.testing import FakeNetwork, open_cluster
+
+from ..cli.support import linux_only
+from .support import for_each_seed, processes
+
+
+def test_a_stop_at_any_moment_ends_every_rank_after_the_same_round(monkeypatch):
+    taken, take_ready = [], scheduling_loop.take_ready
+
+    def record(arrivals):
+        requests = take_ready(arrivals)
+        taken.extend(request.id for request in requests)
+        return requests
+
+    monkeypatch.setattr(scheduling_loop, "take_ready", record)
+
+    async def scenario(luck):
+        taken.clear()
+        stops = [trio.Event() for _ in range(4)]
+        async with open_cluster(4, network=FakeNetwork(latency=(0.001, 0.01))) as cluster:
+            for rank, stop in enumerate(stops):
+                cluster.start(scheduling_loop.serve, stop, ranks=[rank])
+            await trio.sleep(luck.uniform(0, 0.35))
+            luck.choice(stops).set()
+            outcomes = await cluster.outcomes()
+
+        assert [outcome.error for outcome in outcomes] == [None] * 4
+        a, partner_of_a, b, partner_of_b = (outcome.value for outcome in outcomes)
+        assert (a, b) == (partner_of_a, partner_of_b)
+        assert a.rounds == b.rounds
+        assert sorted(a.finished + a.unfinished + b.finished + b.unfinished) == taken
+        return a
+
+    summaries = for_each_seed(range(200), scenario)
+    if len(summaries) > 1:
+        assert any(summary.rounds == 0 for summary in summaries), "no stop came while joining"
+        assert any(summary.finished and summary.unfinished for summary in summaries)
+
+
+async def test_the_survivors_of_a_crash_name_the_dead_rank(autojump_clock):
+    async with open_cluster(4) as cluster:
+        cluster.start(scheduling_loop.serve, trio.Event())
+        await cluster.wait_connected()
+        await trio.sleep(0.1)
+        cluster.crash(3)
+        *survivors, _ = await cluster.outcomes()
+
+    for outcome in survivors:
+        assert [(type(c), c.rank) for c in causes(outcome.error)] == [(PeerClosed, 3)]
+
+
+async def test_an_odd_number_of_ranks_is_refused(autojump_clock):
+    with pytest.RaisesGroup(pytest.RaisesExc(ValueError, match="3 ranks do not make replicas")):
+        async with open_cluster(3) as cluster:
+            cluster.start(scheduling_loop.serve, trio.Event())
+
+
+@linux_only
+def test_sigterm_to_one_process_ends_all_after_the_same_round():
+    with processes(scheduling_loop, 4) as engine:
+        engine.wait_for(3, "finished request 5\n")
+        engine.ranks[3].terminate()
+        logs = engine.last_logs()
+
+    ends = [re.search(r"stopped after (\d+) rounds; unfinished: (.*)", log) for log in logs]
+    assert len({end[1] for end in ends}) == 1
+    assert (ends[0][2], ends[2][2]) == (ends[1][2], ends[3][2])
