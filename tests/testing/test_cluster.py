@@ -165,7 +165,14 @@ async def test_a_failure_that_nobody_looked_at_fails_the_test():
             cluster.start(fail, ValueError("unseen"))
 
 
-async def test_so_do_the_survivors_errors_after_a_crash():
+async def test_a_cancelled_block_does_not_hide_one(autojump_clock):
+    with pytest.raises(KeyError, match="raised on rank 0"), trio.move_on_after(1):
+        async with open_cluster(1) as cluster:
+            cluster.start(fail, KeyError())
+            await trio.sleep_forever()
+
+
+async def test_the_survivors_errors_must_be_looked_at_too():
     with pytest.raises(CollectiveErrorGroup, match="raised on rank 0"):
         async with open_cluster(2) as cluster:
             cluster.start(service)

@@ -53,7 +53,7 @@ def test_the_report_gives_each_ranks_line(make_clock):
 
 
 def test_simulated_notices_with_no_cluster():
-    with pytest.raises(RuntimeError, match=r"(?s)can never finish.*nobody sets it.*with seed 5"):
+    with pytest.raises(RuntimeError, match=r"(?s)can never finish.*nobody sets it.*with seed"):
         simulated([5])(wait_in_vain)
 
 

@@ -172,23 +172,27 @@ async def open_cluster(size: int, *, network: FakeNetwork | None = None) -> Asyn
             with running_as(job.fabric.spawn(job.fabric.test_host())):
                 yield cluster
     except BaseException as error:
-        own = (
-            [life for life in cluster._unseen_failures() if life.failed_by_itself]
-            if cluster
-            else []
-        )
-        for life in own:
-            error.add_note(f"{life.name} {life.describe()[0]}")
-        if own and error.__cause__ is None and error is not own[0].error:
-            error.__cause__ = own[0].error
-        raise
+        unseen = cluster._unseen_failures() if cluster is not None else []
+        own = [life for life in unseen if life.failed_by_itself]
+        # A cancel scope would swallow its Cancelled, and with it any word of the failure.
+        if not (own and isinstance(error, trio.Cancelled)):
+            _mention(own, error)
+            raise
     finally:
         if cluster is not None:
             cluster._closed = True
-    if failures := cluster._unseen_failures():
-        unseen = blame(failures)
-        unseen.add_note("if the test expects this, get it from `await cluster.outcomes()`")
-        raise unseen
+    if cluster is not None and (unseen := cluster._unseen_failures()):
+        failure = blame(unseen)
+        failure.add_note("if the test expects this, get it from `await cluster.outcomes()`")
+        raise failure
+
+
+def _mention(failures: list[Life], error: BaseException) -> None:
+    """Show, with the block's own exception, the ranks' failures that may explain it."""
+    for life in failures:
+        error.add_note(f"{life.name} {life.describe()[0]}")
+    if failures and error.__cause__ is None and error is not failures[0].error:
+        error.__cause__ = failures[0].error
 
 
 async def _wait_any(events: list[trio.Event]) -> None:

@@ -222,6 +222,8 @@ class FakeSocket(trio.socket.SocketType, InlineSocket):
             raise os_error(errno.EBADF if self._closed else errno.ENOTCONN)
         if operator.index(size) < 0:
             raise ValueError("negative buffersize in recv")
+        if not flags:  # Arithmetic on the flags' enum costs more than the read itself.
+            return self._endpoint.receive(size)
         if flags & ~(socket.MSG_PEEK | socket.MSG_DONTWAIT):
             raise os_error(errno.EOPNOTSUPP)
         return self._endpoint.receive(size, peek=bool(flags & socket.MSG_PEEK))
