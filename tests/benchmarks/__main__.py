@@ -1,0 +1,44 @@
+"""Measures this library beside the Rust reference, gloo and mpi4py, over loopback TCP."""
+
+import argparse
+from pathlib import Path
+
+from . import comparison
+from .contenders import CONTENDERS
+from .scenarios import SCENARIOS
+from .works import BY_RANKS, BY_SIZE, TARGETS
+
+
+def main():
+    parts = ["targets", "curves", *SCENARIOS]
+    names = [contender.name for contender in CONTENDERS]
+    parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--against", nargs="*", choices=names[1:], default=names[1:])
+    parser.add_argument("--ranks", nargs="+", type=int, help="compare only at these sizes")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--plots", type=Path, default=Path("docs/plots"), metavar="FOLDER")
+    arguments = parser.parse_args()
+
+    works = [*TARGETS] if "targets" in arguments.only else []
+    works += BY_RANKS + BY_SIZE if "curves" in arguments.only else []
+    works = [work for work in works if not arguments.ranks or work.ranks in arguments.ranks]
+    if works:
+        present = []
+        for contender in CONTENDERS:
+            if contender.name in ("ours", *arguments.against):
+                if reason := contender.missing():
+                    print(f"skipping {contender.name}: {reason}")
+                else:
+                    present.append(contender)
+        results = comparison.measure(present, works, arguments.rounds)
+        names = [contender.name for contender in present]
+        comparison.report(results, names, works)
+        if "curves" in arguments.only and not arguments.ranks:
+            comparison.draw(results, names, arguments.plots)
+    for name, scenario in SCENARIOS.items():
+        if name in arguments.only:
+            scenario()
+
+
+main()

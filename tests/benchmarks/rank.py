@@ -1,0 +1,124 @@
+"""One rank of one Python contender: `rank CONTENDER JOBS RESULT_FILE`."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from .works import request
+
+
+def summary(stamps, cpu):
+    calls = len(stamps) - 1
+    each = sorted(after - before for before, after in zip(stamps, stamps[1:], strict=False))
+    mean = (stamps[-1] - stamps[0]) / calls
+    return {"mean": mean, "p99": each[min(calls - 1, calls * 99 // 100)], "cpu": cpu / calls}
+
+
+def time_calls(call, barrier, calls):
+    for count in (calls // 10 + 1, calls):  # the first pass warms up, as the reference's does
+        barrier()
+        cpu, stamps = time.process_time(), [time.perf_counter()]
+        for _ in range(count):
+            call()
+            stamps.append(time.perf_counter())
+    return summary(stamps, time.process_time() - cpu)
+
+
+async def time_async_calls(call, barrier, calls):
+    for count in (calls // 10 + 1, calls):
+        await barrier()
+        cpu, stamps = time.process_time(), [time.perf_counter()]
+        for _ in range(count):
+            await call()
+            stamps.append(time.perf_counter())
+    return summary(stamps, time.process_time() - cpu)
+
+
+def ours(jobs, _):
+    import trio
+
+    from trio_collective import Reduce, join_mesh
+
+    def prepare(world, name, size):
+        if name == "all_reduce":
+            return lambda: world.all_reduce(1, Reduce.SUM)
+        if name == "all_gather_object":
+            value = request(world.index)
+            return lambda: world.all_gather_object(value)
+        if name == "all_gather":
+            payload = b"\1" * size
+            return lambda: world.all_gather(payload)
+        import numpy
+
+        values = numpy.ones(size // 4, numpy.float32)
+        out = numpy.empty_like(values)
+        return lambda: world.all_reduce(values, Reduce.SUM, out=out)
+
+    async def main():
+        async with join_mesh() as mesh:
+            world = mesh.world
+            return mesh.rank, [
+                await time_async_calls(prepare(world, name, size), world.barrier, calls)
+                for name, size, calls in jobs
+            ]
+
+    return trio.run(main)
+
+
+def gloo(jobs, result_file):
+    import torch
+    import torch.distributed as dist
+
+    rank, ranks = (int(os.environ[f"TRIO_COLLECTIVE_{name}"]) for name in ("RANK", "SIZE"))
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{result_file}.store", rank=rank, world_size=ranks)
+
+    def prepare(name, size):
+        if name == "all_gather_object":
+            value, values = request(rank), [None] * ranks
+            return lambda: dist.all_gather_object(values, value)
+        if name == "all_gather":
+            payload = torch.ones(size, dtype=torch.uint8)
+            parts = [torch.empty_like(payload) for _ in range(ranks)]
+            return lambda: dist.all_gather(parts, payload)
+        # It reduces in place, and zeros stay finite.
+        dtype = torch.int64 if name == "all_reduce" else torch.float32
+        tensor = torch.zeros(size // dtype.itemsize, dtype=dtype)
+        return lambda: dist.all_reduce(tensor)
+
+    results = [time_calls(prepare(name, size), dist.barrier, calls) for name, size, calls in jobs]
+    dist.barrier()
+    dist.destroy_process_group()
+    return rank, results
+
+
+def mpi4py(jobs, _):
+    import numpy
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+
+    def prepare(name, size):
+        if name == "all_gather_object":
+            value = request(world.rank)
+            return lambda: world.allgather(value)
+        if name == "all_gather":
+            payload, parts = numpy.ones(size, "u1"), numpy.empty(size * world.size, "u1")
+            return lambda: world.Allgather(payload, parts)
+        dtype = numpy.dtype("i8" if name == "all_reduce" else "f4")
+        values = numpy.ones(size // dtype.itemsize, dtype)
+        out = numpy.empty_like(values)
+        return lambda: world.Allreduce(values, out)
+
+    results = [time_calls(prepare(name, size), world.Barrier, calls) for name, size, calls in jobs]
+    return world.rank, results
+
+
+if __name__ == "__main__":
+    contender, jobs, result_file = sys.argv[1:]
+    run = {"ours": ours, "gloo": gloo, "mpi4py": mpi4py}[contender]
+    rank, results = run(json.loads(jobs), result_file)
+    if rank == 0:
+        Path(result_file).write_text(json.dumps(results))
