@@ -48,8 +48,8 @@ class Herald:
     def __init__(self, engine: Engine, inquirer: Inquirer) -> None:
         self._engine, self._inquirer = engine, inquirer
         self._notices: dict[int, Failure] = {}
-        #: Whether the failure was another rank's news, which needs no more explaining.
-        self._second_hand = False
+        #: Who found the failure, if it is another rank's news and needs no more explaining.
+        self._finder: int | None = None
         self.told = False
         engine.handlers[Failure] = self._on_failure
 
@@ -60,8 +60,11 @@ class Herald:
         peer.signed_off = True
         self._notices[peer.rank] = notice
         if not engine.decided.is_set():
-            self._second_hand = True
-            engine.fail(*(retell(cause, engine) for cause in notice.causes))
+            self._finder = finder = peer.rank if notice.finder is None else notice.finder
+            causes = [retell(cause, finder, engine) for cause in notice.causes]
+            if causes != list(notice.causes):
+                self._finder = engine.rank
+            engine.fail(*causes)
         engine.peer_changed()
 
     async def announce(self) -> None:
@@ -73,7 +76,7 @@ class Herald:
         cause = engine.causes[0]
         if cause is engine.abandoned:
             await self._explain_abandoned(cause)
-        elif type(cause) is Desync and not self._second_hand:
+        elif type(cause) is Desync and self._finder is None:
             await self._explain_desync(cause)
         if engine.abandoned is not None or not engine.entered.is_set():
             # The body may yet raise the error for which its call was cancelled; and connecting
@@ -81,7 +84,7 @@ class Herald:
             with trio.move_on_at(started + _PATIENCE):
                 await engine.body_ended.wait()
         self.told = True
-        engine.tell_all(Failure(engine.causes, summarise(engine.recent_calls())))
+        engine.tell_all(Failure(engine.causes, summarise(engine.recent_calls()), self._finder))
 
     async def _explain_abandoned(self, cause: Abandoned) -> None:
         absent = await self._inquirer.find_absent(

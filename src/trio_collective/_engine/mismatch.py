@@ -4,7 +4,7 @@ import math
 
 import attrs
 
-from .._errors import Desync, LengthMismatch, TransportError
+from .._errors import Desync, LengthMismatch, PeerClosed, PeerFailed, TransportError
 from .._tag import Tag
 from .._wire.control import Cause
 from .._wire.limits import WireError
@@ -30,11 +30,16 @@ def explain_mismatch(
     return Desync(channel.rank, ours, theirs, engine.rank, {engine.rank: engine.recent_calls()})
 
 
-def retell(cause: Cause, engine: Engine) -> Cause:
-    """Turn another rank's account of a mismatch around, if this rank is on the other side of it.
+def retell(cause: Cause, finder: int, engine: Engine) -> Cause:
+    """Turn another rank's account around, if this rank is on the other side of it.
 
-    Otherwise the rank that strayed, should it notice first, would get an innocent one blamed.
+    Otherwise a rank at one end of a broken link would report itself as gone, and a rank that
+    strayed, should it notice first, would get an innocent one blamed.
     """
+    if isinstance(cause, PeerClosed) and not isinstance(cause, PeerFailed):
+        if cause.rank == engine.rank and cause.call is None and finder in engine.peers:
+            return type(cause)(finder)
+        return cause
     if type(cause) is Desync and cause.observer is not None:
         own_calls = (*engine.recent_calls(), *(wait.tag for wait in engine.waits()))
         if cause.rank == engine.rank or (

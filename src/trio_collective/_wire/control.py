@@ -107,6 +107,8 @@ class Failure:
 
     causes: tuple[Cause, ...]
     recent: tuple[Tag, ...] = ()
+    #: The rank that found the causes, if I only pass them on.
+    finder: int | None = None
 
 
 Control = (

@@ -1,7 +1,7 @@
 """The native wire's frames. docs/wire.md is the specification."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Final
 
 from .._tag import Tag
@@ -13,6 +13,7 @@ from .limits import MAX_CONTROL, MAX_NAME, MAX_PIECE, MAX_RANKS, WireError
 # Frame type, route length, signature length, piece length, sequence number, payload length.
 _HEADER: Final = struct.Struct("<BBHIQQ")
 _HEADER_SIZE: Final = _HEADER.size
+_unpack_header: Final[Callable[[bytes, int], tuple[int, ...]]] = _HEADER.unpack_from
 _FIRST: Final = 0xF5
 _MORE: Final = 0xF6
 _CONTROL: Final = 0xF7
@@ -121,8 +122,7 @@ class _NativeDecoder(Decoder):
             raise WireError(f"bytes that are no frame: {data[start : start + 24]!r}")
         if len(data) - start < _HEADER_SIZE:
             return 0
-        size: int
-        _, route_size, signature_size, piece, sequence, size = _HEADER.unpack_from(data, start)
+        _, route_size, signature_size, piece, sequence, size = _unpack_header(data, start)
         if frame_type == _CONTROL:
             self._begin_control(size, well_formed=piece == size and not route_size | signature_size)
             return _HEADER_SIZE
@@ -132,7 +132,7 @@ class _NativeDecoder(Decoder):
             raise WireError(f"a piece of {piece} bytes is over the limit of {MAX_PIECE}")
 
         signature_start = start + _HEADER_SIZE + route_size
-        body: int = signature_start + signature_size
+        body = signature_start + signature_size
         if body > len(data):
             return 0
         route = data[start + _HEADER_SIZE : signature_start]

@@ -68,8 +68,8 @@ class _TsDecoder(Decoder):
         if body > len(data):
             return 0
         signature = data[start : start + _SIGNATURE.size]
-        size: int
-        sequence, size = _SEQUENCE_AND_SIZE.unpack_from(data, start + _SIGNATURE.size)
+        numbers: tuple[int, ...] = _SEQUENCE_AND_SIZE.unpack_from(data, start + _SIGNATURE.size)
+        sequence, size = numbers
         if size > self._max_payload:
             raise self._too_long(size)
         destination = self._sink.admit(b"", len(signature) + size)
