@@ -1,5 +1,6 @@
 """One rank of one Python contender: `rank CONTENDER JOBS RESULT_FILE`."""
 
+import itertools
 import json
 import os
 import sys
@@ -11,7 +12,7 @@ from .works import request
 
 def summary(stamps, cpu):
     calls = len(stamps) - 1
-    each = sorted(after - before for before, after in zip(stamps, stamps[1:], strict=False))
+    each = sorted(after - before for before, after in itertools.pairwise(stamps))
     mean = (stamps[-1] - stamps[0]) / calls
     return {"mean": mean, "p99": each[min(calls - 1, calls * 99 // 100)], "cpu": cpu / calls}
 

@@ -75,6 +75,8 @@ class Engine:
         self.decided = trio.Event()
         self.stop_requested = False
         self.closed = False
+        #: Whether the peers have been told that the body has ended normally.
+        self.finished = False
         self.causes: tuple[Cause, ...] = ()
         self.failure: CollectiveErrorGroup | None = None
         #: Set if the failure is this rank's own cancelled call.

@@ -67,6 +67,7 @@ async def _agree_to_end(engine: Engine) -> None:
     for channel in channels:
         # So that a sender which then finds itself without credit really has none to come.
         channel.report()
+    engine.finished = True
     engine.tell_all(Finished())
     await engine.wait_for_peers(lambda: all(peer.finished for peer in peers))
 

@@ -17,6 +17,7 @@ from .peer import Peer
 _PATIENCE: Final = 0.25
 #: Scheduler turns in which a cancelled call's `Cancelled` can reach the scope that caused it.
 _UNWINDING_TURNS: Final = 8
+_CALLS_SHOWN: Final = 8
 _MESSAGE_LENGTH: Final = 2000
 _TRACEBACK_LENGTH: Final = 16000
 
@@ -114,6 +115,6 @@ class Herald:
         answers = await self._inquirer.ask([cause.rank], cause.received, _PATIENCE)
         if answer := answers.get(cause.rank):
             in_progress = tuple(tag for tag in answer.waiting_in if tag.sequence)
-            cause.recent[cause.rank] = answer.recent + in_progress
+            cause.recent[cause.rank] = summarise((answer.recent + in_progress)[-_CALLS_SHOWN:])
         elif cause.rank in self._notices:
-            cause.recent[cause.rank] = self._notices[cause.rank].recent
+            cause.recent[cause.rank] = summarise(self._notices[cause.rank].recent[-_CALLS_SHOWN:])

@@ -20,7 +20,7 @@ def explain_mismatch(
     except WireError as fault:
         return TransportError(f"it sent {fault}", channel.rank)
     if ours.shape is not None and theirs.shape is not None:
-        expected, found = math.prod(ours.shape), math.prod(theirs.shape[:64])
+        expected, found = math.prod(ours.shape), math.prod(theirs.shape)
         # An empty list has no element type of its own.
         dtype = theirs.dtype if 0 in (expected, found) else ours.dtype
         if expected != found and attrs.evolve(ours, shape=theirs.shape, dtype=dtype) == theirs:

@@ -23,6 +23,7 @@ class Owner(Protocol):
 
     settings: Settings
     wire: Format
+    finished: bool
 
     def route(self, key: bytes) -> Route: ...
     def dispatch(self, peer: "Peer", message: Control) -> None: ...
@@ -76,10 +77,12 @@ class Peer:
                 self.ready = True
                 self._owner.peer_changed()
             case Finished():
+                if not self._decoder.between_messages:
+                    raise WireError("the end of its block inside a payload")
                 self._finish()
             case Goodbye():
-                if not self.finished:
-                    raise WireError("a goodbye before the end of its block")
+                if not self.finished or not self._owner.finished:
+                    raise WireError("a goodbye before every block had ended")
                 self.signed_off = True
                 self._owner.peer_changed()
             case _:

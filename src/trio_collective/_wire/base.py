@@ -68,6 +68,11 @@ class Decoder(ABC):
     def between_frames(self) -> bool:
         return not self._held and not self.due
 
+    @property
+    def between_messages(self) -> bool:
+        """Whether no payload is waiting for more pieces."""
+        return self.between_frames
+
     def feed(self, data: bytes) -> None:
         if self._held:
             data, self._held = self._held + data, b""

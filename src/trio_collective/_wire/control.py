@@ -16,6 +16,8 @@ from .._errors import (
     TransportError,
 )
 from .._tag import Tag
+from . import records
+from .limits import MAX_RANKS
 
 Cause = (
     Abandoned
@@ -114,3 +116,14 @@ class Failure:
 Control = (
     Ready | Credit | WantCredit | Stop | Inquiry | Status | Probe | Finished | Goodbye | Failure
 )
+
+
+def encode_failure(notice: Failure, limit: int) -> bytes:
+    """As much of a notice as fits in `limit`: one that broke it would get its sender blamed."""
+    for causes, recent in ((notice.causes[:MAX_RANKS], notice.recent), (notice.causes[:1], ())):
+        body = records.dumps(Failure(causes, recent, notice.finder))
+        if len(body) <= limit:
+            return body
+    first = notice.causes[0]
+    summary = TransportError(f"a {type(first).__name__} too long to pass on: {str(first)[:2000]}")
+    return records.dumps(Failure((summary,), (), notice.finder))

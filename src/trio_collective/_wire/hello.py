@@ -7,7 +7,7 @@ from typing import Final
 import attrs
 
 from . import records
-from .control import Failure
+from .control import Failure, encode_failure
 from .limits import MAX_HANDSHAKE, WireError
 
 MAGIC: Final = b"TRCO"
@@ -110,7 +110,11 @@ Handshake = Hello | Register | TryLater | RollCall | Table | Failure
 
 
 def encode(message: Handshake) -> bytes:
-    body = records.dumps(message)
+    body = (
+        encode_failure(message, MAX_HANDSHAKE)
+        if isinstance(message, Failure)
+        else records.dumps(message)
+    )
     return _LENGTH.pack(len(body)) + body
 
 

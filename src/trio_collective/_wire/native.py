@@ -7,8 +7,8 @@ from typing import Final
 from .._tag import Tag
 from . import records
 from .base import Assembly, Decoder, Format, Sink
-from .control import Control
-from .limits import MAX_CONTROL, MAX_NAME, MAX_PIECE, MAX_RANKS, WireError
+from .control import Control, Failure, encode_failure
+from .limits import MAX_CONTROL, MAX_NAME, MAX_PIECE, MAX_RANKS, WireError, check_tag
 
 # Frame type, route length, signature length, piece length, sequence number, payload length.
 _HEADER: Final = struct.Struct("<BBHIQQ")
@@ -48,7 +48,14 @@ def route_name(route: bytes) -> str:
 
 
 def control_frame(message: Control) -> bytes:
-    body = records.dumps(message)
+    """The frame for a message; nothing, for a probe that has grown too long to go further."""
+    body = (
+        encode_failure(message, MAX_CONTROL)
+        if isinstance(message, Failure)
+        else records.dumps(message)
+    )
+    if len(body) > MAX_CONTROL:
+        return b""
     return _HEADER.pack(_CONTROL, 0, 0, len(body), 0, len(body)) + body
 
 
@@ -77,8 +84,6 @@ def _members(runs: Sequence[int | tuple[int, int, int]]) -> tuple[int, ...]:
         if len(members) + count > MAX_RANKS:
             raise WireError(f"a group of more than {MAX_RANKS} members")
         members += (first + index * step for index in range(count))
-    if not all(0 <= member < MAX_RANKS for member in members):
-        raise WireError(f"a member that is no rank below {MAX_RANKS}")
     return tuple(members)
 
 
@@ -96,7 +101,8 @@ class NativeFormat(Format):
 
     def tag(self, signature: bytes, sequence: int, lane: str) -> Tag:
         kind, group, runs, root, op, dtype, shape, label = records.loads(_Signature, signature)
-        return Tag(kind, group, sequence, _members(runs), root, op, dtype, shape, label, lane)
+        members = _members(runs)
+        return check_tag(Tag(kind, group, sequence, members, root, op, dtype, shape, label, lane))
 
     def head(self, route: bytes, signature: bytes, sequence: int, size: int, piece: int) -> bytes:
         header = _HEADER.pack(_FIRST, len(route), len(signature), piece, sequence, size)
@@ -115,6 +121,10 @@ class _NativeDecoder(Decoder):
         # At most one for each route, whose number the sink bounds.
         self._unfinished: dict[bytes, Assembly] = {}
         self._route: bytes | None = None
+
+    @property
+    def between_messages(self) -> bool:
+        return not self._unfinished
 
     def _parse(self, data: bytes, start: int) -> int:
         frame_type = data[start]

@@ -13,7 +13,8 @@ from typing import Any
 
 import attrs
 
-from .limits import WireError
+from .._tag import Tag
+from .limits import WireError, check_tag
 
 Loader = Callable[[Any], Any]
 
@@ -105,6 +106,7 @@ def _record_loader(cls: Any) -> Loader:
     def load(value: Any) -> Any:
         if _expect(value, dict).get("type") != cls.__name__ or not required <= value.keys():
             raise ValueError(f"not a whole {cls.__name__}")
-        return cls(**{name: load(value[name]) for name, load in loaders.items() if name in value})
+        record = cls(**{name: load(value[name]) for name, load in loaders.items() if name in value})
+        return check_tag(record) if cls is Tag else record
 
     return load
