@@ -52,6 +52,7 @@ class _Trial:
     def judge(self):
         history = self.history
         require(not history.wrong_data, f"wrong data: {history.wrong_data[:1]}")
+        require(not history.hung, f"some ranks never ended: {history.hung}")
         require(not history.tasks_leaked, "a task outlived its block")
         if len(self.failed) < self.plan.size:
             self.check_normal_exit()
@@ -102,6 +103,10 @@ class _Trial:
         causes = error.exceptions
         require(len(set(map(repr, causes))) == len(causes), f"rank {actor.rank} has a cause twice")
         for cause in causes:
+            # A rank can have abandoned a call, or finished before one; it cannot have vanished.
+            if type(cause) is not Deadlock and getattr(cause, "call", None) is None:
+                named = getattr(cause, "missing", [getattr(cause, "rank", None)])
+                require(actor.rank not in named, f"rank {actor.rank} blames itself: {cause!r}")
             require(self.explains(cause, actor), f"rank {actor.rank} blames {cause!r}")
 
     def explains(self, cause, actor):
@@ -162,12 +167,10 @@ class _Trial:
         return False
 
     def explains_partition(self, cause, actor):
-        first, second = self.fault.sides
-        across = second if actor.rank in first else first if actor.rank in second else None
-        # A rank that has lost no link of its own can only repeat what another tells it.
-        suspects = {*first, *second} if across is None else set(across)
+        # Both ends of a cut link fail, and a rank that reaches both may pass on either's story.
+        suspects = {rank for side in self.fault.sides for rank in side}
         if type(cause) is ConnectTimeout:
-            return not self.history.all_had_entered and self.times_out_on(cause, {*first, *second})
+            return not self.history.all_had_entered and self.times_out_on(cause, suspects)
         if type(cause) is PeerLost:
             waited = actor.left_at - self.history.struck_at
             return cause.rank in suspects and waited >= self.plan.liveness - 1e-6
@@ -208,7 +211,7 @@ class _Trial:
         elif actor.rank == fault.paused:
             limit += fault.seconds
         if fault.step is None and not history.all_had_entered and actor.mesh is None:
-            limit += plan.connect_timeout
+            limit += max(plan.arrivals) + plan.connect_timeout
         took = actor.left_at - since
         require(took <= limit + links * plan.link_delay, f"rank {actor.rank} took {took:.2f} s")
 

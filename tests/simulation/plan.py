@@ -61,6 +61,8 @@ class Fault:
 class Plan:
     size: int
     by_rendezvous: bool
+    #: When each rank starts.
+    arrivals: tuple[float, ...]
     latency: tuple[float, float]
     buffer_size: int
     #: The most bytes in any payload.
@@ -91,7 +93,9 @@ class _Drawing:
     def __init__(self, seed):
         self.luck = luck = random.Random(f"plan {seed}")
         self.serials = itertools.count(0, 100)
-        self.kind = luck.choice(list(Kind))
+        # In rotation, so that any hundred or so seeds in a row have them all.
+        self.kind = list(Kind)[seed % len(Kind)]
+        self.mistake = MISTAKES[seed // len(Kind) % len(MISTAKES)]
         self.large = luck.random() < 0.025
         self.size = luck.randint(17, 20) if self.large else luck.choice([2, 2, 3, 3, 3, 4, 4, 5, 6])
         self.everyone = tuple(range(self.size))
@@ -122,6 +126,7 @@ class _Drawing:
         return Plan(
             size=self.size,
             by_rendezvous=luck.random() < 0.7,
+            arrivals=tuple(luck.choice([0, 0, 0, 0, 0.02, 0.25]) for _ in self.everyone),
             latency=latency,
             buffer_size=self.buffer_size,
             longest=self.longest,
@@ -241,7 +246,7 @@ class _Drawing:
     def moment(self, victim, program):
         luck = self.luck
         steps = sum(victim in step.ranks for step in _steps(program))
-        where = luck.choices(["start", "step", "end"], [1, 4, 1])[0]
+        where = luck.choices(["start", "step", "end"], [3, 6, 1])[0]
         if steps and (where == "step" or self.kind is Kind.CANCEL_CALL):
             return luck.randrange(steps), luck.randrange(3 * self.size)
         if where == "start" or self.kind is Kind.RAISE_DURING_PAUSE:
@@ -264,8 +269,7 @@ class _Drawing:
         return Ring(next(self.serials), ranks, floods, self.longest)
 
     def wrong_call(self, *, last):
-        luck = self.luck
-        mistake = luck.choice(MISTAKES)
+        luck, mistake = self.luck, self.mistake
         members = self.everyone if luck.random() < 0.5 else self.some_ranks(at_least=2)
         reduction = ["all_reduce"]
         methods = {"op": reduction, "type": reduction, "length": reduction, "root": ROOTED}

@@ -37,6 +37,8 @@ class History:
     stop_requested: bool = False
     tick_counts: dict[int, int] = attrs.Factory(dict)
     wrong_data: list[str] = attrs.Factory(list)
+    #: The ranks that never ended, with the calls that they wait in.
+    hung: dict[int, object] = attrs.Factory(dict)
     tasks_leaked: int = 0
 
     def strike(self, victim):
@@ -68,6 +70,7 @@ class Actor:
 
     async def main(self):
         self._supervisor.adopt(self.rank)
+        await trio.sleep(self._plan.arrivals[self.rank])
         self._reach("start")
         try:
             with self.block:
@@ -78,7 +81,9 @@ class Actor:
                         self.body_error = error
                         raise
                     self.body_ended = not self.crashed
-        except Exception as error:
+        except BaseException as error:
+            if self.crashed or isinstance(error, KeyboardInterrupt):
+                raise
             self.error = error
         self.left_at = trio.current_time()
         self.history.tasks_leaked += len(self._supervisor.tasks[self.rank]) - 1
@@ -168,7 +173,7 @@ class Actor:
 
 
 async def carry_out(plan):
-    """Return the `History`. A run that hangs raises, and a socket left open is a warning."""
+    """Return the `History`. A socket that a rank leaves open is a `ResourceWarning`."""
     history, due = History(), trio.Event()
     supervisor = Supervisor(plan.size, plan.fault.paused)
     history.actors = [Actor(rank, plan, history, supervisor, due) for rank in range(plan.size)]
@@ -180,24 +185,16 @@ async def carry_out(plan):
             cluster.start(actor.main, ranks=[actor.rank])
         async with trio.open_nursery() as nursery:
             nursery.start_soon(_inject, plan.fault, due, history, cluster, network, supervisor)
-            nursery.start_soon(_watch_clock, history)
-            outcomes = await cluster.outcomes()
+            with trio.move_on_after(_HORIZON):
+                await cluster.outcomes()
             nursery.cancel_scope.cancel()
-    for outcome in outcomes:
-        if outcome.error is not None:
-            raise outcome.error
+        for actor in history.actors:
+            if actor.left_at is None and not actor.crashed:
+                history.hung[actor.rank] = actor.mesh and actor.mesh.statistics().waiting_in
+                actor.crashed = True
+                cluster.crash(actor.rank)
     history.tasks_leaked += trio.lowlevel.current_statistics().tasks_living - tasks_before
     return history
-
-
-async def _watch_clock(history):
-    await trio.sleep(_HORIZON)
-    waits = [
-        f"\n  rank {actor.rank}: {actor.mesh.statistics().waiting_in if actor.mesh else 'no mesh'}"
-        for actor in history.actors
-        if actor.left_at is None and not actor.crashed
-    ]
-    raise AssertionError("some ranks never ended:" + "".join(waits))
 
 
 async def _inject(fault, due, history, cluster, network, supervisor):
