@@ -4,7 +4,7 @@ import math
 
 import attrs
 
-from .._errors import Desync, LengthMismatch, PeerClosed, PeerFailed, TransportError
+from .._errors import ConnectTimeout, Desync, LengthMismatch, PeerClosed, PeerFailed, TransportError
 from .._tag import Tag
 from .._wire.control import Cause
 from .._wire.limits import WireError
@@ -40,6 +40,8 @@ def retell(cause: Cause, finder: int, engine: Engine) -> Cause:
         if cause.rank == engine.rank and cause.call is None and finder in engine.peers:
             return type(cause)(finder)
         return cause
+    if isinstance(cause, ConnectTimeout) and engine.rank in cause.missing and finder != engine.rank:
+        return ConnectTimeout((finder,), cause.details)
     if type(cause) is Desync and cause.observer is not None:
         own_calls = (*engine.recent_calls(), *(wait.tag for wait in engine.waits()))
         if cause.rank == engine.rank or (
