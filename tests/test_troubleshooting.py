@@ -1,0 +1,97 @@
+"""The messages on the troubleshooting page are what these scenarios really produce."""
+
+from pathlib import Path
+
+import pytest
+import trio
+
+from trio_collective import CollectiveErrorGroup, Reduce, causes, join_mesh
+from trio_collective.testing import FakeNetwork, open_cluster
+
+PAGE = Path(__file__).parents[1] / "docs/troubleshooting.md"
+
+
+async def out_of_step(mesh, cluster, network):
+    await mesh.world.barrier()
+    if mesh.rank == 2:
+        await mesh.world.broadcast(b"", root=2)
+    else:
+        await mesh.world.all_reduce([1, 2, 3], Reduce.MAX)
+
+
+async def different_lengths(mesh, cluster, network):
+    await mesh.world.all_reduce([0] * (4 if mesh.rank == 2 else 2), Reduce.SUM)
+
+
+async def deadlock(mesh, cluster, network):
+    await trio.sleep(0.1 * (2 - mesh.rank))
+    if mesh.rank < 2:
+        await mesh.world.broadcast(root=1 - mesh.rank)
+
+
+async def deadline(mesh, cluster, network):
+    await mesh.world.all_gather(b"", label="sizes")
+    if mesh.rank == 2:
+        await trio.sleep_forever()
+    with trio.move_on_after(5 + mesh.rank):
+        await mesh.world.barrier()
+
+
+async def stall(mesh, cluster, network):
+    await mesh.world.all_gather(b"", label="sizes")
+    if mesh.rank == 2:
+        await trio.sleep(100)
+    await mesh.world.barrier()
+
+
+async def finished_early(mesh, cluster, network):
+    if mesh.rank == 0:
+        await mesh.world.broadcast(root=2)
+
+
+async def killed(mesh, cluster, network):
+    await trio.sleep(1)
+    if mesh.rank == 0:
+        cluster.crash(2)
+    await trio.sleep_forever()
+
+
+async def unplugged(mesh, cluster, network):
+    await trio.sleep(1)
+    if mesh.rank == 0:
+        network.partition(2, [0, 1])
+    await trio.sleep_forever()
+
+
+async def rank_0s_message(scenario, ranks=None):
+    network = FakeNetwork()
+
+    async def main():
+        async with join_mesh() as mesh:
+            await scenario(mesh, cluster, network)
+
+    async with open_cluster(3, network=network) as cluster:
+        cluster.start(main, ranks=ranks)
+        error = (await cluster.outcomes())[0].error
+    return str(causes(error)[0]) if isinstance(error, CollectiveErrorGroup) else error
+
+
+def assert_shown(message):
+    assert f"```text\n{message}\n```" in PAGE.read_text(), f"\n{message}"
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [out_of_step, different_lengths, deadlock, deadline, finished_early, killed, unplugged],
+)
+async def test_error_is_shown_as_it_is(scenario, autojump_clock):
+    assert_shown(await rank_0s_message(scenario))
+
+
+async def test_connect_timeout_is_shown_as_it_is(autojump_clock):
+    assert_shown(await rank_0s_message(stall, ranks=[0, 1]))
+
+
+async def test_stall_report_is_shown_as_it_is(autojump_clock, caplog):
+    assert await rank_0s_message(stall) is None
+    assert_shown(min(caplog.messages))
