@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator
 from contextlib import asynccontextmanager
 from typing import Any, Final, TypeVar
@@ -15,7 +16,7 @@ from .._wire.hello import Hello
 from .._wire.limits import WireError
 from .address import Address, is_loopback
 from .conversation import Conversation, HungUp, Stranger
-from .listener import host_of, new_socket, resolve
+from .listener import allow_reuse, host_of, new_socket, resolve
 
 T = TypeVar("T")
 
@@ -56,9 +57,8 @@ class Attempt:
     def fail_for(self, error: OSError) -> None:
         reason = error.strerror or str(error)
         if _out_of_descriptors(error):
-            import resource
-
-            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            # Not the resource module, since importing it would take a descriptor.
+            limit = os.sysconf("SC_OPEN_MAX")
             reason = (
                 f"rank {self.engine.rank} ran out of file descriptors ({reason}): the limit, "
                 f"RLIMIT_NOFILE, is {limit}, and a mesh of {self.engine.size} needs one for each "
@@ -86,29 +86,34 @@ class Attempt:
         self, who: str, address: Address, tries: int, *, greet: bool
     ) -> AsyncIterator[Conversation | None]:
         """Try each of the host's addresses once. Yields None, having noted why, if all fail."""
-        conversation = None
+        conversation, where = None, f"{who} at {address}"
         try:
             targets = await resolve(address)
         except OSError as error:
             targets = []
-            self._dial_failed(who, address, error)
+            self._dial_failed(who, where, error)
         # One that is silent must not keep the others waiting for long.
         patience = (
             HANDSHAKE_TIME if len(targets) == 1 else min(2.0 ** min(tries, 9), HANDSHAKE_TIME)
         )
         for family, target in targets:
-            self.note(who, f"{who} at {address}: no answer")
+            # A try that the deadline cuts short says less than the one before it.
+            if who not in self._details:
+                self.note(who, f"{where}: no answer")
             try:
                 with trio.move_on_after(patience):
-                    conversation = await self._connect(f"{who} at {address}", family, target, greet)
+                    conversation = await self._connect(where, family, target, greet)
                     self.note(who, None)
                     break
+                self.note(who, f"{where}: no answer")
             except (OSError, HungUp, WireError) as error:
-                self._dial_failed(who, address, error)
+                self._dial_failed(who, where, error)
         try:
             yield conversation
+            if conversation is not None and conversation.handed_over:
+                self.note(where, None)
         except (HungUp, WireError) as error:
-            self._dial_failed(who, address, error)
+            self._dial_failed(where, where, error)
         finally:
             if conversation is not None:
                 await conversation.close()
@@ -116,6 +121,7 @@ class Attempt:
     async def _connect(self, where: str, family: int, target: Any, greet: bool) -> Conversation:
         sock = new_socket(family)
         try:
+            allow_reuse(sock)
             await sock.connect(target)
             if sock.getsockname() == sock.getpeername():
                 # With no listener there, the kernel can connect a socket to itself.
@@ -129,11 +135,11 @@ class Attempt:
             raise
         return conversation
 
-    def _dial_failed(self, who: str, address: Address, error: Exception) -> None:
+    def _dial_failed(self, key: str, where: str, error: Exception) -> None:
         if isinstance(error, OSError) and _out_of_descriptors(error):
             self.fail_for(error)
         reason = f"it sent {error}" if isinstance(error, WireError) else error
-        self.note(who, f"{who} at {address}: {reason}")
+        self.note(key, f"{where}: {reason}")
 
     # Accepting
 

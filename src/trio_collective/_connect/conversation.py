@@ -1,7 +1,9 @@
 """A connection before the engine has it: the greeting, the proof of the secret, and messages."""
 
+import contextlib
 import hmac
 import secrets
+from typing import Final
 
 import trio
 
@@ -10,6 +12,8 @@ from .._errors import HandshakeError
 from .._wire import hello, ts
 from .._wire.hello import Greeting, Handshake
 from .._wire.limits import WireError
+
+_SPEAKS_TS: Final = "speaks Wire.TS_COLLECTIVE, and this rank Wire.NATIVE"
 
 
 class HungUp(Exception):
@@ -26,15 +30,16 @@ class Conversation:
         self.where = where
         self.stream = stream
         self._sending = trio.Lock()
-        self._handed_over = False
+        self.handed_over = False
+        self._received = bytearray()
 
     def hand_over(self) -> trio.abc.Stream:
-        self._handed_over = True
+        self.handed_over = True
         return self.stream
 
     async def close(self) -> None:
         """Close the stream, unless it has been handed over."""
-        if not self._handed_over:
+        if not self.handed_over:
             await close_now(self.stream)
 
     async def write(self, data: bytes) -> None:
@@ -44,9 +49,9 @@ class Conversation:
         except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
             raise HungUp(f"the connection broke ({error.__cause__ or error})") from error
 
-    async def read(self, size: int) -> bytes:
-        """Read exactly `size` bytes: what follows them may be the engine's."""
-        data = bytearray()
+    async def _peek(self, size: int) -> bytes:
+        """Read no further than `size` bytes: what follows them may be the engine's."""
+        data = self._received
         while len(data) < size:
             try:
                 chunk = await self.stream.receive_some(min(size - len(data), 2**16))
@@ -55,14 +60,26 @@ class Conversation:
             if not chunk:
                 raise HungUp("it closed the connection")
             data += chunk
-        return bytes(data)
+        return bytes(data[:size])
+
+    async def read(self, size: int) -> bytes:
+        data = await self._peek(size)
+        del self._received[:size]
+        return data
 
     async def send(self, message: Handshake) -> None:
         await self.write(hello.encode(message))
 
     async def receive(self) -> Handshake:
-        length = hello.decode_length(await self.read(hello.LENGTH_SIZE))
-        return hello.decode(await self.read(length))
+        """The next message. If this is cancelled, the next call takes up where it stopped."""
+        length = hello.decode_length(await self._peek(hello.LENGTH_SIZE))
+        return hello.decode((await self.read(hello.LENGTH_SIZE + length))[hello.LENGTH_SIZE :])
+
+    async def wait_for_hang_up(self) -> None:
+        """Closing with unread data sends a reset, which can destroy what was sent last."""
+        with contextlib.suppress(HungUp):
+            while True:
+                await self.read(2**16)
 
     async def _read_greeting(self, magic: bytes) -> Greeting:
         if magic != hello.MAGIC:
@@ -73,7 +90,10 @@ class Conversation:
         """The dialler's side. Raises `HandshakeError` if the two cannot talk."""
         ours = _greeting(secret)
         await self.write(ours.encode())
-        theirs = await self._read_greeting(await self.read(len(hello.MAGIC)))
+        magic = await self.read(len(hello.MAGIC))
+        if magic == ts.MAGIC:
+            raise HandshakeError(f"{self.where} {_SPEAKS_TS}")
+        theirs = await self._read_greeting(magic)
         if problem := _disagreement(ours, theirs):
             raise HandshakeError(f"{self.where} {problem}")
         if secret is not None:
@@ -86,7 +106,7 @@ class Conversation:
         """The acceptor's side. With a secret, nobody who lacks it can cause a `HandshakeError`."""
         magic = await self.read(len(hello.MAGIC))
         if magic == ts.MAGIC:
-            raise self._refusal(secret, "speaks Wire.TS_COLLECTIVE, and this rank Wire.NATIVE")
+            raise self._refusal(secret, _SPEAKS_TS)
         ours, theirs = _greeting(secret), await self._read_greeting(magic)
         await self.write(ours.encode())
         if problem := _disagreement(ours, theirs):
@@ -105,6 +125,9 @@ class Conversation:
         """The acceptor's side on the Rust crate's wire: the caller's rank and size."""
         magic = await self.read(len(ts.MAGIC))
         if magic == hello.MAGIC:
+            # A native dialler waits for an answer, and without one would dial until its timeout.
+            await self._read_greeting(magic)
+            await self.write(ts.MAGIC)
             raise HandshakeError(
                 f"{self.where} speaks Wire.NATIVE, and this rank Wire.TS_COLLECTIVE"
             )

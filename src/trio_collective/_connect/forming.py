@@ -14,7 +14,7 @@ from .._wire import ts
 from .._wire.control import Failure
 from .._wire.hello import Handshake, Hello, TryLater
 from .._wire.limits import WireError
-from .address import Address
+from .address import Address, parse_address
 from .attempt import Attempt, pauses
 from .conversation import Conversation, HungUp, Stranger
 
@@ -48,6 +48,14 @@ async def refuse(conversation: Conversation, reason: str) -> NoReturn:
     raise HandshakeError(reason)
 
 
+def dialable(host: str, port: int) -> Address:
+    """An address that a peer sent. The resolver meets a malformed name with no `OSError`."""
+    try:
+        return parse_address(str(Address(host, port)), "an address")
+    except ValueError:
+        raise WireError(f"an address that cannot be dialled: {host[:100]!r}") from None
+
+
 def obey(engine: Engine, answer: Handshake) -> None:
     """Act on an answer that is not the one hoped for. `HungUp` means: try again."""
     if isinstance(answer, TryLater):
@@ -62,11 +70,13 @@ class Forming:
         self._attempt, self._engine = attempt, attempt.engine
         self._native = attempt.engine.wire.has_control
         self._claims: dict[int, Hello] = {}
+        self._first_tries: dict[int, trio.Event] = {}
 
     async def over_tcp(
         self, sock: trio.socket.SocketType | None, addresses: Mapping[int, Address]
     ) -> None:
         engine = self._engine
+        self._first_tries = {rank: trio.Event() for rank in addresses}
         with trio.move_on_at(self._attempt.deadline) as timeout:
             async with trio.open_nursery() as nursery:
                 if sock is not None:
@@ -81,6 +91,9 @@ class Forming:
             unready = [rank for rank, peer in engine.peers.items() if not peer.ready]
             if unconnected or (unready and self._native):
                 engine.fail(self._attempt.timed_out(unconnected or unready))
+            else:
+                # The last connection came with the deadline, and the others wait for our word.
+                await ending.begin(engine)
 
     async def over_streams(self, conversations: Mapping[int, Conversation]) -> None:
         async with trio.open_nursery() as nursery:
@@ -116,8 +129,20 @@ class Forming:
                     if conversation is not None:
                         return await self._introduce(conversation, rank)
             except HandshakeError as error:
-                return self._engine.fail(error)
+                self._first_tries[rank].set()
+                return await self._give_up(error)
+            finally:
+                self._first_tries[rank].set()
             await trio.sleep(pause)
+
+    async def _give_up(self, error: HandshakeError) -> None:
+        """Let the other dials arrive first, so that each of those ranks learns what is wrong."""
+        try:
+            with trio.move_on_after(ending.GRACE):
+                for tried in self._first_tries.values():
+                    await tried.wait()
+        finally:
+            self._engine.fail(error)
 
     async def _introduce(self, conversation: Conversation, rank: int) -> None:
         engine = self._engine

@@ -18,7 +18,7 @@ from .._wire.limits import WireError
 from .address import Address, is_literal, is_loopback, is_wildcard, parse_address
 from .attempt import Attempt, pauses
 from .conversation import Conversation, HungUp
-from .forming import Forming, obey
+from .forming import Forming, dialable, obey
 from .launchers import RENDEZVOUS_VARIABLE, Placement
 from .listener import NOT_LOCAL, host_of, listen, listen_at, listen_everywhere, new_socket, resolve
 from .rendezvous import Rendezvous
@@ -73,12 +73,14 @@ class Joining:
         """Listen on the interface by which `target` is reached; return what to advertise."""
         bind, advertise = self._options.bind, self._options.advertise
         self._stop_listening()
+        # Nothing could forward an advertised port to one that is chosen at random.
+        port = advertise.port if advertise is not None else 0
         if bind is not None:
-            sock = await listen_at(bind)
+            sock = await listen_at(Address(bind.host, bind.port or port))
         elif _loopback_by_accident(target.host, local_host):
-            sock = await listen_everywhere(0)
+            sock = await listen_everywhere(port)
         else:
-            sock = await listen_at(Address(local_host, 0))
+            sock = await listen_at(Address(local_host, port))
         self._sockets.append(sock)
         host, port = sock.getsockname()[:2]
         if advertise is not None:
@@ -118,7 +120,10 @@ class Joining:
         serving = _serving.get({})
         _serving.set(serving)
         while address in serving and serving[address][0] != self._options.name:
-            await serving[address][1].wait()
+            other, served = serving[address]
+            self._attempt.note("turn", f"{address} was still serving the mesh named {other!r}")
+            await served.wait()
+        self._attempt.note("turn", None)
         turn = (self._options.name, trio.Event())
         serving.setdefault(address, turn)
         try:
@@ -243,18 +248,22 @@ class Joining:
         name, job, wire = self._options.name, self._placement.job, engine.settings.wire.name
         await conversation.send(Register(attempt.hello(), name, job, wire, (own.host, own.port)))
         while isinstance(answer := await conversation.receive(), RollCall):
-            await conversation.send(answer)
+            # If rank 0 has gone, what it said last is still to be read.
+            with contextlib.suppress(HungUp):
+                await conversation.send(answer)
         if not isinstance(answer, Table):
             obey(engine, answer)
             return None
         if len(answer.addresses) != engine.rank - 1:
             raise WireError(f"a table of {len(answer.addresses)} addresses")
+        table = [dialable(*address) for address in answer.addresses]
         attempt.identity = answer.hello.attempt
         engine.attach(0, conversation.hand_over(), answer.hello)
         # A rank that reached the rendezvous by loopback is on the rendezvous's machine.
+        remote = not is_loopback(there)
         return {
-            rank: Address(there if is_loopback(host) and not is_loopback(there) else host, port)
-            for rank, (host, port) in enumerate(answer.addresses, start=1)
+            rank: Address(there, address.port) if remote and is_loopback(address.host) else address
+            for rank, address in enumerate(table, start=1)
         }
 
     async def _ask_who_is_missing(self, conversation: Conversation) -> None:

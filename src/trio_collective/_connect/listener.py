@@ -23,6 +23,15 @@ def new_socket(family: int, kind: int = socket.SOCK_STREAM) -> trio.socket.Socke
     return sock
 
 
+def allow_reuse(sock: trio.socket.SocketType) -> None:
+    """A port in TIME_WAIT can be bound only if the old socket and the new both ask for this.
+
+    The old one may be a dialler's, to which the kernel happened to give the rendezvous's port.
+    """
+    if sys.platform != "win32":
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+
+
 async def resolve(address: Address) -> list[tuple[int, Any]]:
     """Each distinct family and socket address. Raises `OSError`."""
     found = await trio.socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
@@ -52,7 +61,10 @@ class Listener:
             raise TypeError(f"port must be an int, not {port!r}")
         if not 0 <= port < 2**16:
             raise ValueError(f"port must be from 0 to 65535, not {port}")
-        return cls(await listen_at(parse_address(host, "host", default_port=port)))
+        address = parse_address(host, "host", default_port=port)
+        if port not in (0, address.port):
+            raise ValueError(f"host is {host!r} and port is {port}: give one port")
+        return cls(await listen_at(address))
 
     def __repr__(self) -> str:
         return f"<Listener at {self.address}>"
@@ -81,9 +93,7 @@ async def listen(family: int, target: Any) -> trio.socket.SocketType:
     try:
         sock = new_socket(family)
         try:
-            if sys.platform != "win32":
-                # A mesh that forms again finds its port in TIME_WAIT.
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            allow_reuse(sock)
             if target[0] == "::":
                 sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
             await sock.bind(target)

@@ -15,12 +15,12 @@ from .._engine.ending import GRACE
 from .._engine.link import close_now
 from .._errors import ConnectTimeout, HandshakeError
 from .._text import name_ranks
-from .._wire.control import Failure
+from .._wire.control import Cause, Failure
 from .._wire.hello import Handshake, Register, RollCall, Table, TryLater
 from .._wire.limits import WireError
 from .attempt import Attempt
 from .conversation import Conversation, HungUp, Stranger
-from .forming import claimant, dispute, refuse
+from .forming import claimant, dialable, dispute, refuse
 
 #: Seconds in which a registered rank must answer, or lose its place to a new claim.
 _STALE_AFTER: Final = 2.0
@@ -42,33 +42,33 @@ class Rendezvous:
         #: What callers must name as their attempt. They know it only if it was published.
         self._ticket = attempt.identity if published else ""
         self._entries: dict[int, _Entry] = {}
+        #: Connections that outlive the tasks that accepted them, to hear a table or a failure.
+        self._kept: dict[_Entry, None] = {}
         self._seen: set[int] = set()
         self._disputes = 0
         self._changes = trio.lowlevel.ParkingLot()
 
     async def serve(self, sockets: Sequence[trio.socket.SocketType]) -> None:
         """Attach a connection to every other rank, or fail the engine."""
-        entries: list[_Entry] = []
         try:
             async with trio.open_nursery() as nursery:
                 for sock in sockets:
                     nursery.start_soon(self._attempt.serve, sock, self._identify, self._admit)
-                try:
-                    with trio.move_on_at(self._attempt.deadline) as timeout:
-                        await self._until_all_answer()
-                    if timeout.cancelled_caught:
-                        self._engine.fail(self._timed_out())
-                finally:
-                    entries = [self._entries[rank] for rank in sorted(self._entries)]
-                    for entry in entries:
-                        entry.conversation.hand_over()
-                    nursery.cancel_scope.cancel()
+                with trio.move_on_at(self._attempt.deadline) as timeout:
+                    await self._until_all_answer()
+                if timeout.cancelled_caught:
+                    self._engine.fail(self._timed_out())
+                entries = [self._keep(self._entries[rank]) for rank in sorted(self._entries)]
+                nursery.cancel_scope.cancel()
             await trio.lowlevel.checkpoint()
             await self._hand_out_table(entries)
         finally:
-            await self._dismiss(
-                [e for e in entries if e.claim.hello.rank not in self._engine.peers]
-            )
+            await self._dismiss(list(self._kept))
+
+    def _keep(self, entry: _Entry) -> _Entry:
+        entry.conversation.hand_over()
+        self._kept[entry] = None
+        return entry
 
     async def _wait(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -95,19 +95,31 @@ class Rendezvous:
 
     async def _hand_out_table(self, entries: list[_Entry]) -> None:
         addresses = tuple(entry.claim.address for entry in entries)
-        for index, entry in enumerate(entries):
-            # The engine finds a broken connection, and names its rank.
-            with contextlib.suppress(HungUp):
-                await entry.conversation.send(Table(self._attempt.hello(), addresses[:index]))
-            self._engine.attach(index + 1, entry.conversation.stream, entry.claim.hello)
+        own, sent = self._attempt.hello(), 0
+        try:
+            with trio.move_on_at(self._attempt.deadline + GRACE):
+                for entry in entries:
+                    # The engine finds a broken connection, and names its rank.
+                    with contextlib.suppress(HungUp):
+                        await entry.conversation.send(Table(own, addresses[:sent]))
+                    sent += 1
+        finally:
+            # Only now: a failure that the engine found would cut a table short, and after half
+            # a message no cause can be told.
+            for rank, entry in enumerate(entries[:sent], start=1):
+                self._engine.attach(rank, entry.conversation.stream, entry.claim.hello)
+                del self._kept[entry]
+        if sent < len(entries):
+            self._engine.fail(self._attempt.timed_out([sent + 1]))
 
     async def _dismiss(self, entries: list[_Entry]) -> None:
         """Tell the waiting ranks of a failure. If rank 0 is only cancelled, they dial again."""
         try:
-            with trio.move_on_after(GRACE, shield=True):
-                for entry in entries if self._engine.causes else ():
-                    with contextlib.suppress(HungUp):
-                        await entry.conversation.send(Failure(self._engine.causes))
+            if self._engine.causes:
+                with trio.move_on_after(GRACE, shield=True):
+                    async with trio.open_nursery() as nursery:
+                        for entry in entries:
+                            nursery.start_soon(_part, entry.conversation, self._engine.causes)
         finally:
             for entry in entries:
                 await close_now(entry.conversation.stream)
@@ -133,6 +145,7 @@ class Rendezvous:
         if claim.name != self._name:
             await conversation.send(TryLater(f"it serves the mesh named {self._name!r}"))
             raise Stranger(f"looks for the mesh named {claim.name!r}")
+        dialable(*claim.address)
         return claim
 
     async def _admit(self, conversation: Conversation, claim: Register) -> None:
@@ -178,7 +191,12 @@ class Rendezvous:
             entry.unanswered = 0
             self._remove(entry)
             # A rank whose time is up half-closes, and wants to know who was missing.
-            await entry.conversation.send(Failure((self._timed_out(),)))
+            # Shielded, since rank 0's time is often up at the same moment.
+            with trio.move_on_after(GRACE, shield=True):
+                await entry.conversation.send(Failure((self._timed_out(),)))
+        finally:
+            if not entry.scope.cancel_called:
+                self._keep(entry)
 
     def _remove(self, entry: _Entry) -> None:
         entry.scope.cancel()
@@ -187,6 +205,12 @@ class Rendezvous:
         for other in self._entries.values():
             other.called = False
         self._changes.unpark_all()
+
+
+async def _part(conversation: Conversation, causes: tuple[Cause, ...]) -> None:
+    with contextlib.suppress(HungUp):
+        await conversation.send(Failure(causes))
+    await conversation.wait_for_hang_up()
 
 
 def _expect_answer(message: Handshake, entry: _Entry) -> None:
