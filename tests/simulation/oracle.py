@@ -126,10 +126,7 @@ class _Trial:
             return history.stage == "connecting" and self.times_out_on(cause, {fault.victim})
         if closed and fault.kind is Kind.RAISE_DURING_PAUSE and actor.rank == fault.paused:
             # It read nothing for longer than a failing rank stays, and its buffers can fill.
-            can_fill = (
-                self.plan.buffer_size < 2**14 or self.plan.longest > self.plan.buffer_size / 20
-            )
-            return fault.seconds > 1 and can_fill and self.allow(Allowance.NOTICE_LOST)
+            return fault.seconds > 1 and not self.plan.roomy and self.allow(Allowance.NOTICE_LOST)
         if getattr(cause, "rank", None) != fault.victim:
             return False
         match fault.kind:

@@ -65,8 +65,8 @@ class Plan:
     arrivals: tuple[float, ...]
     latency: tuple[float, float]
     buffer_size: int
-    #: The most bytes in any payload.
-    longest: int
+    #: Whether a connection can hold all that may be sent on it while nobody reads.
+    roomy: bool
     #: The most time that a control message can need to cross a link, behind a piece of data.
     link_delay: float
     #: Each rank's own.
@@ -108,6 +108,7 @@ class _Drawing:
         self.buffer_size = 2**16 if self.large else luck.choice(scales[self.longest])
         if self.size <= 4 and luck.random() < 0.08:
             self.longest, self.buffer_size = 1_700_000, luck.choice([2**17, 2**19])
+        self.roomy = self.buffer_size > 20 * self.longest + _NOTICE
         windows = [1, 700, 5000, self.longest * 4, 2**26]
         if self.kind is Kind.DEADLOCK:
             windows = [1, 700, self.longest]
@@ -129,7 +130,7 @@ class _Drawing:
             arrivals=tuple(luck.choice([0, 0, 0, 0, 0.02, 0.25]) for _ in self.everyone),
             latency=latency,
             buffer_size=self.buffer_size,
-            longest=self.longest,
+            roomy=self.roomy,
             link_delay=link_delay,
             windows=self.windows,
             liveness=self.liveness,
@@ -144,8 +145,7 @@ class _Drawing:
         choices = [0, 0, 2**-10, 2**-7, 2**-4] + [1.25] * (self.buffer_size >= 1000)
         if self.kind not in HARMLESS:
             # A failing rank stays for one second, so its notice must reach the kernel by then.
-            roomy = self.buffer_size > 20 * self.longest + _NOTICE
-            choices = [high for high in choices if roomy or high * (buffers + 2) < 0.5]
+            choices = [high for high in choices if self.roomy or high * (buffers + 2) < 0.5]
         high = self.luck.choice(choices)
         return (self.luck.choice([0, high]), high), high * (buffers + 2)
 

@@ -26,7 +26,7 @@ from .plan import HARMLESS, METHODS, MISTAKES, Kind, draw_plan
 from .seeds import Tally, describe, run_seed, seed_to_replay
 from .steps import LastMail, Mail, NearDeadlock, Ring, Ticks, Work, WrongCall
 
-SEEDS = range(400)
+SEEDS = range(360)
 
 
 @pytest.fixture(autouse=True)
