@@ -186,3 +186,25 @@ def test_a_wait_that_its_deadline_will_withdraw_is_none(virtual):
         return await mesh.world.broadcast(b"my turn, then")
 
     assert virtual.run(2, body) == [b"my turn, then"] * 2
+
+
+def test_a_ring_of_waits_with_credit_on_its_way_is_none(valved):
+    async def delay_credit():
+        valved.ends[1][0].hold_after(0)
+        await trio.sleep(20)
+        valved.ends[1][0].release()
+
+    async def body(mesh):
+        rank = mesh.rank
+        await trio.sleep_until(2 if rank < 2 else 1)
+        async with trio.open_nursery() as nursery:
+            if rank == 2:
+                nursery.start_soon(delay_credit)
+            # Rank 1 takes the first, and waits for 2; 2 waits for 0; 0 for credit from 1.
+            to_one, to_two, between = (1, [0, 1]), (2, [0, 2]), (3, [2, 1])
+            turns = [[to_one, to_one, to_two], [to_one, between, to_one], [to_two, between]]
+            for id, ranks in turns[rank]:
+                await mesh.group(id, ranks).broadcast(b"")
+            return trio.current_time()
+
+    assert valved.run(3, body, Settings(window=1)) == [21] * 3

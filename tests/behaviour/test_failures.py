@@ -11,6 +11,7 @@ import trio.testing
 from trio_collective import CollectiveErrorGroup, Desync, PeerClosed, PeerFailed, causes
 
 from .transports import Fake, MiB, cause, leaves
+from .valves import Valved
 
 
 async def fail_on_cue(mesh):
@@ -154,6 +155,26 @@ def test_survivors_name_the_first_cause_and_not_a_follower(valved):
         await trio.sleep_forever()
 
     assert [cause(o, PeerClosed).rank for o in valved.outcomes(3, body)[:2]] == [2, 2]
+
+
+def test_a_notice_that_has_come_is_read_before_a_closed_connection_is_blamed():
+    valved = Valved(splits=[64])
+
+    async def body(mesh):
+        await trio.sleep_until(1)
+        if mesh.rank == 1:
+            before = valved.ends[2][0].sent
+            valved.ends[1][0].hold_after(0)
+            await trio.sleep_until(2)
+            while valved.ends[2][0].sent == before:
+                await trio.lowlevel.checkpoint()
+            valved.cut(1, [0])
+        if mesh.rank == 2:
+            await trio.sleep_until(2)
+            raise ValueError
+        await trio.sleep_forever()
+
+    assert cause(valved.outcomes(3, body)[0], PeerFailed).rank == 2
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import trio
 
-from trio_collective import Deadlock, Desync, LengthMismatch, Reduce, Settings, causes
+from trio_collective import Abandoned, Deadlock, Desync, LengthMismatch, Reduce, Settings, causes
 
 from .transports import TS, Fake, KiB, cause, messages_sent
 
@@ -114,3 +114,16 @@ def test_a_deadlock_through_a_tree_is_found(memory):
     for outcome in memory.outcomes(SIZE, body):
         assert [type(error) for error in causes(outcome)] == [Deadlock]
         assert {0, SIZE - 1} <= set(causes(outcome)[0].cycle)
+
+
+@pytest.mark.parametrize("early", [0, 16], ids=["top", "leaf"])
+def test_a_cancelled_barrier_is_abandoned_whether_or_not_the_member_sends_first(memory, early):
+    async def body(mesh):
+        if mesh.rank == early:
+            with trio.move_on_after(1):
+                await mesh.world.barrier()
+        await trio.sleep_forever()
+
+    for outcome in memory.outcomes(SIZE, body):
+        error = cause(outcome, Abandoned)
+        assert (error.rank, set(error.waiting_for)) == (early, set(range(SIZE)) - {early})
