@@ -103,10 +103,10 @@ CONTROL = NOTICES | {
     ),
     "Finished": (control.Finished(), b'{"type":"Finished"}'),
     "Goodbye": (control.Goodbye(), b'{"type":"Goodbye"}'),
-    "Failure with recent calls": (
-        control.Failure((PeerLost(1), PeerLost(2)), (BARE,)),
+    "Failure passed on": (
+        control.Failure((PeerLost(1), PeerLost(2)), (BARE,), 3),
         b'{"type":"Failure","causes":[{"type":"PeerLost","rank":1},{"type":"PeerLost","rank":2}],'
-        b'"recent":[%s]}' % _BARE,
+        b'"recent":[%s],"finder":3}' % _BARE,
     ),
 }
 

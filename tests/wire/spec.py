@@ -97,7 +97,8 @@ class Reader:
             chunk = bytes(self._buffer[: self._wanted])
             del self._buffer[: self._wanted]
             self._wanted = self._parser.send(chunk)
-        items, self._items = self._items, []
+        items = self._items.copy()
+        self._items.clear()
         return items
 
     def _native(self):

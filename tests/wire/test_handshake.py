@@ -59,7 +59,13 @@ async def test_each_wire_names_the_other(autojump_clock):
     cause = await cause_of(lambda peer: peer.send(spec.ts_hello(1, 2)))
     assert "speaks Wire.TS_COLLECTIVE, and this rank Wire.NATIVE" in str(cause)
     settings = Settings(wire=Wire.TS_COLLECTIVE)
-    cause = await cause_of(lambda peer: peer.send(spec.greeting()), settings=settings)
+
+    async def greet(peer):
+        await peer.send(spec.greeting())
+        answer = await read(peer.stream, 4)
+        assert "speaks Wire.TS_COLLECTIVE" in await refusal_by_dialler(answer)
+
+    cause = await cause_of(greet, settings=settings)
     assert "speaks Wire.NATIVE, and this rank Wire.TS_COLLECTIVE" in str(cause)
 
 

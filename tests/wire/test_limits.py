@@ -167,6 +167,28 @@ async def test_a_signature_cannot_unfold_into_a_huge_group(autojump_clock, count
         )
 
 
+@pytest.mark.parametrize(
+    ("field", "value", "limit"),
+    [
+        *(
+            (field, "é" * (limits.MAX_NAME // 2 + 1), limits.MAX_NAME)
+            for field in ("kind", "group", "op", "dtype", "label")
+        ),
+        ("shape", [1] * (limits.MAX_DIMENSIONS + 1), limits.MAX_DIMENSIONS),
+        ("members", [0] * (limits.MAX_RANKS + 1), limits.MAX_RANKS),
+    ],
+    ids=["kind", "group", "op", "dtype", "label", "shape", "members"],
+)
+async def test_a_tag_is_bounded_in_a_signature_and_in_a_record(autojump_clock, field, value, limit):
+    fields = {"kind": "barrier", field: value}
+    frame = spec.first(b"", spec.signature(**fields), 1, b"")
+    notice = spec.control(
+        "Failure", causes=[spec.record("PeerClosed", rank=1, call=spec.tag(**fields))]
+    )
+    for data in (frame, notice):
+        await assert_refused(f" {limit} ", saying(data), body=lambda mesh: mesh.world.barrier())
+
+
 @pytest.mark.parametrize("count", [0, limits.MAX_RANKS + 1])
 async def test_a_notice_has_a_bounded_number_of_causes(autojump_clock, count):
     notice = spec.control("Failure", causes=[spec.record("PeerClosed", rank=1)] * count)

@@ -75,7 +75,7 @@ BREACHES = {
     "negative credit": (spec.control("Credit", route="", consumed=-1), "never sent"),
     "data after finishing": (FINISHED + spec.first(b"", BROADCAST, 1, b""), "after the end"),
     "mail after finishing": (FINISHED + spec.mail(b"m", b""), "after the end"),
-    "finishing inside a payload": (BEGUN + FINISHED, "it sent"),
+    "finishing inside a payload": (BEGUN + FINISHED, "inside a payload"),
     "goodbye before finishing": (spec.control("Goodbye"), "goodbye before"),
     "goodbye before this rank has finished": (FINISHED + spec.control("Goodbye"), "goodbye before"),
     "a probe with no path": (probe([]), "probe whose path"),
@@ -174,9 +174,7 @@ async def test_a_malformed_signature_is_a_transport_error(autojump_clock, signat
         if met_by == "a call":
             await mesh.world.barrier()
 
-    await assert_refused(
-        "it sent a m", saying(spec.first(b"", signature, 1, b""), FINISHED), body=body
-    )
+    await assert_refused("it sent", saying(spec.first(b"", signature, 1, b""), FINISHED), body=body)
 
 
 @pytest.mark.parametrize("sequence", [0, 2, 2**64 - 1])
@@ -320,7 +318,7 @@ async def test_a_notice_that_is_passed_on_stays_within_the_limit(autojump_clock)
     assert_acceptable(heard, "Failure")
 
 
-async def test_a_probe_that_is_passed_on_stays_within_the_limit(autojump_clock):
+async def test_a_huge_probe_is_not_passed_on(autojump_clock):
     heard = []
 
     async def script(peer):

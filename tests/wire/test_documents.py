@@ -1,0 +1,104 @@
+"""The numbers and keys in docs/limits.md and docs/wire.md are those of the code."""
+
+import inspect
+import re
+import typing
+from pathlib import Path
+
+import attrs
+import pytest
+
+from trio_collective import Settings, open_mesh
+from trio_collective._api import arrays, rows
+from trio_collective._connect import attempt, rendezvous
+from trio_collective._engine import core, ending, herald, writer
+from trio_collective._wire import control, hello, limits
+
+from . import spec
+
+DOCS = Path(__file__).parents[2] / "docs"
+UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+
+# By the words with which each row begins.
+LIMITS = {
+    "A payload": Settings().max_payload,
+    "Unconsumed data": Settings().window,
+    "What a message counts": limits.OVERHEAD,
+    "Ranks in a mesh": limits.MAX_RANKS,
+    "Lanes and mailboxes": limits.MAX_ROUTES,
+    "A group id": limits.MAX_NAME,
+    "An int": 64,
+    "Dimensions": limits.MAX_DIMENSIONS,
+    "A signature": spec.HEADER.unpack(b"\xff" * spec.HEADER.size)[2],
+    "One piece": limits.MAX_PIECE,
+    "A piece that": writer.PIECE,
+    "A control message": limits.MAX_CONTROL,
+    "The message of": herald._MESSAGE_LENGTH,
+    "Its traceback": herald._TRACEBACK_LENGTH,
+    "Recent calls": core._RECENT_CALLS,
+    "A handshake message": limits.MAX_HANDSHAKE,
+    "A host name": 255,
+    "Time for a caller": attempt.HANDSHAKE_TIME,
+    "Callers": attempt.SPARE_HANDSHAKES,
+    "Time for a registered": rendezvous._STALE_AFTER,
+    "Details": attempt._DETAILS_KEPT,
+    "Time to connect": inspect.signature(open_mesh).parameters["timeout"].default,
+    "Time that a host": Settings().liveness,
+    "Time that a call": Settings().stall_warning,
+    "Time for which": ending.GRACE,
+}
+
+
+def table(page, heading):
+    """The rows of the table whose first column has this heading."""
+    text = (DOCS / page).read_text(encoding="utf-8")
+    lines = text[text.index(f"\n| {heading} |") + 1 :].split("\n\n")[0].splitlines()[2:]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+
+
+def number(cell):
+    figure, unit, *_ = [*cell.split(), ""]
+    return float(figure) * UNITS.get(unit, 1)
+
+
+def test_every_number_in_the_table_of_limits_is_the_codes():
+    documented = {
+        next((start for start in LIMITS if what.startswith(start)), what): number(limit)
+        for what, limit, *_ in table("limits.md", "What")
+        if limit[0].isdigit()
+    }
+    assert documented == LIMITS
+
+
+def test_every_limit_of_the_wire_has_a_row():
+    constants = {name for name in vars(limits) if name.isupper()}
+    assert constants == set(re.findall(r"limits\.([A-Z_]+)", Path(__file__).read_text()))
+
+
+def test_the_thresholds_are_the_codes():
+    constants = {name.lstrip("_"): value for name, value in (vars(rows) | vars(arrays)).items()}
+    documented = {name.strip("`"): number(value) for name, value in table("wire.md", "Constant")}
+    assert documented == {name: value for name, value in constants.items() if type(value) is int}
+
+
+@pytest.mark.parametrize(
+    ("heading", "union"),
+    [
+        ("Cause", control.Cause),
+        ("Handshake message", hello.Handshake),
+        ("Control message", control.Control),
+    ],
+)
+def test_every_record_is_specified_with_its_keys(heading, union):
+    documented = {
+        name.strip("`"): re.findall(r"`(.+?)`", keys)
+        for name, keys, *_ in table("wire.md", heading)
+    }
+    assert documented == {
+        cls.__name__: [
+            field.name + "?" * (field.default is not attrs.NOTHING)
+            for field in attrs.fields(cls)
+            if field.init
+        ]
+        for cls in typing.get_args(union)
+    }
