@@ -144,7 +144,7 @@ class _Drawing:
         # Above a second, frames are still in flight when their receivers look for a deadlock.
         choices = [0, 0, 2**-10, 2**-7, 2**-4] + [1.25] * (self.buffer_size >= 1000)
         if self.kind not in HARMLESS:
-            # A failing rank stays for one second, so its notice must reach the kernel by then.
+            # A notice that cannot be sent within a second may be lost. Here only a pause does that.
             choices = [high for high in choices if self.roomy or high * (buffers + 2) < 0.5]
         high = self.luck.choice(choices)
         return (self.luck.choice([0, high]), high), high * (buffers + 2)
@@ -176,7 +176,12 @@ class _Drawing:
             case "mail":
                 ranks = self.some_ranks(at_least=2)[:3]
                 letters = [(*luck.choices(ranks, k=2), self.length()) for _ in range(5)]
-                return Mail(serial, tuple(letters), luck.random() < 0.5, self.poll())
+                # Waiting for any rank fails once all the others have finished, whatever this one
+                # may yet send to itself.
+                by_source = luck.random() < 0.5
+                if not by_source:
+                    letters = [letter for letter in letters if letter[0] != letter[1]]
+                return Mail(serial, tuple(letters), by_source, self.poll())
             case "ticks":
                 interval, stopper = luck.choice([0, 0.1, 3]), luck.choice(members)
                 return Ticks(serial, group, members, interval, stopper, luck.randint(0, 2))
