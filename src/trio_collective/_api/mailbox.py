@@ -40,7 +40,8 @@ class Mailbox:
     async def receive(self, *, source: int | None = None) -> Message:
         """Take the next message from `source`, or from any rank. Cancelled, it takes nothing.
 
-        Waiting for ranks that have all finished fails the mesh with `PeerClosed`.
+        Waiting for ranks that have all finished fails the mesh with `PeerClosed`. This rank does
+        not count as one that may yet send: to wait for its own mail, pass `source`.
         """
         if source is not None:
             source = self._rank(source, "source")

@@ -47,6 +47,7 @@ logger.addHandler(logging.NullHandler())
 _RECENT_CALLS: Final = 6
 #: Bounds the reading that is done before a closed connection is blamed.
 _SETTLING_ROUNDS: Final = 64
+_NOTICE_WHILE_FORMING: Final = 0.5
 
 
 class Engine:
@@ -112,6 +113,9 @@ class Engine:
         self.spawn(f"receive from rank {rank}", peer.receive)
         self.spawn(f"send to rank {rank}", peer.send)
         self.peer_changed()
+
+    def unconnected(self) -> tuple[int, ...]:
+        return tuple(r for r in range(self.size) if r != self.rank and r not in self.peers)
 
     def peer_changed(self) -> None:
         if self._peer_changes:
@@ -200,6 +204,11 @@ class Engine:
         self._suspects.append(cause)
         if len(self._suspects) > 1:
             return
+        peer = self.peers.get(-1 if cause.rank is None else cause.rank)
+        if self.wire.has_control and peer is not None and not peer.ready and not peer.lost:
+            # A rank that hears of a failure in mid-handshake hangs up without passing it on.
+            with trio.move_on_after(_NOTICE_WHILE_FORMING):
+                await self.decided.wait()
         before = None
         for _ in range(_SETTLING_ROUNDS):
             progress = len(self._suspects) + sum(peer.bytes_read for peer in self.peers.values())
@@ -254,8 +263,7 @@ class Engine:
 
     def describe(self) -> str:
         if not self.entered.is_set():
-            missing = [r for r in range(self.size) if r != self.rank and r not in self.peers]
-            return f"connecting, not yet to {name_ranks(missing)}"
+            return f"connecting, not yet to {name_ranks(self.unconnected())}"
         waits = [
             f"{spell(wait.tag)}, for {name_ranks(wait.awaited())}"
             if wait.awaited()

@@ -36,12 +36,14 @@ def retell(cause: Cause, finder: int, engine: Engine) -> Cause:
     Otherwise a rank at one end of a broken link would report itself as gone, and a rank that
     strayed, should it notice first, would get an innocent one blamed.
     """
+    if finder == engine.rank or not 0 <= finder < engine.size:
+        return cause
     if isinstance(cause, PeerClosed) and not isinstance(cause, PeerFailed):
-        if cause.rank == engine.rank and cause.call is None and finder in engine.peers:
+        if cause.rank == engine.rank and cause.call is None:
             return type(cause)(finder)
         return cause
-    if isinstance(cause, ConnectTimeout) and engine.rank in cause.missing and finder != engine.rank:
-        return ConnectTimeout((finder,), cause.details)
+    if isinstance(cause, ConnectTimeout) and engine.rank in cause.missing:
+        return ConnectTimeout(engine.unconnected() or (finder,), cause.details)
     if type(cause) is Desync and cause.observer is not None:
         own_calls = (*engine.recent_calls(), *(wait.tag for wait in engine.waits()))
         if cause.rank == engine.rank or (

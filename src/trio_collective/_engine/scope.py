@@ -173,7 +173,8 @@ def _note_on_timeouts(error: BaseException, note: str) -> None:
     if isinstance(error, BaseExceptionGroup):
         for part in error.exceptions:
             _note_on_timeouts(part, note)
-    elif isinstance(error, trio.TooSlowError):
+    elif _is_deadline(error):
+        # A scope outside the block has yet to make its TooSlowError, with this as the context.
         error.add_note(note)
 
 
