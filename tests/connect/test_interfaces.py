@@ -172,8 +172,9 @@ async def test_an_advertised_address_that_leads_nowhere_is_in_the_timeout():
         member(by_rendezvous, 1, 3, advertise="nowhere:5000"),
         member(by_rendezvous, 2, 3, timeout=5),
     )
+    # Rank 1 names the rank that it lacks, not itself.
+    assert [result.cause(ConnectTimeout).missing for result in results] == [(1,), (2,), (1,)]
     for result in results:
-        assert result.cause(ConnectTimeout).missing == (1,)
         assert "rank 1 at nowhere:5000" in str(result.cause(ConnectTimeout))
 
 
