@@ -173,10 +173,9 @@ class _Trial:
             return cause.rank in suspects and waited >= self.plan.liveness - 1e-6
         if type(cause) is PeerClosed and cause.call is None:
             # The far side gave up on the connection, and only its reset got through.
-            passable = (
-                self.fault.one_way or actor.left_at >= self.history.struck_at + self.fault.seconds
+            return (
+                cause.rank in suspects and self.fault.one_way and self.allow(Allowance.NOTICE_LOST)
             )
-            return cause.rank in suspects and passable and self.allow(Allowance.NOTICE_LOST)
         return False
 
     def times_out_on(self, cause, suspects):
