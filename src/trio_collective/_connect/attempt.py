@@ -12,6 +12,7 @@ import trio
 from .._engine.core import Engine, logger
 from .._engine.link import guard
 from .._errors import ConnectTimeout, HandshakeError, TransportError
+from .._wire.control import GiveUp
 from .._wire.hello import Hello
 from .._wire.limits import WireError
 from .address import Address, is_loopback
@@ -36,6 +37,7 @@ class Attempt:
         self._details: dict[Hashable, str] = {}
         self._handshakes: dict[trio.CancelScope, None] = {}
         self._warned = False
+        engine.handlers[GiveUp] = self._on_give_up
 
     def hello(self) -> Hello:
         engine, settings = self.engine, self.engine.settings
@@ -53,6 +55,10 @@ class Attempt:
 
     def timed_out(self, missing: Iterable[int]) -> ConnectTimeout:
         return ConnectTimeout(tuple(sorted(missing)), tuple(self._details.values()))
+
+    def _on_give_up(self, *_: object) -> None:
+        if unconnected := self.engine.unconnected():
+            self.engine.fail(self.timed_out(unconnected))
 
     def fail_for(self, error: OSError) -> None:
         reason = error.strerror or str(error)

@@ -9,9 +9,10 @@ import trio
 from .._engine import ending
 from .._engine.core import Engine
 from .._engine.link import diagnose, guard
+from .._engine.mismatch import retell
 from .._errors import HandshakeError, name_rank
 from .._wire import ts
-from .._wire.control import Failure
+from .._wire.control import Failure, GiveUp
 from .._wire.hello import Handshake, Hello, TryLater
 from .._wire.limits import WireError
 from .address import Address, parse_address
@@ -56,13 +57,13 @@ def dialable(host: str, port: int) -> Address:
         raise WireError(f"an address that cannot be dialled: {host[:100]!r}") from None
 
 
-def obey(engine: Engine, answer: Handshake) -> None:
+def obey(engine: Engine, answer: Handshake, sender: int) -> None:
     """Act on an answer that is not the one hoped for. `HungUp` means: try again."""
     if isinstance(answer, TryLater):
         raise HungUp(answer.reason)
     if not isinstance(answer, Failure) or not answer.causes:
         raise WireError(f"an unexpected {type(answer).__name__}")
-    engine.fail(*answer.causes)
+    engine.fail(*(retell(cause, sender, engine) for cause in answer.causes))
 
 
 class Forming:
@@ -87,13 +88,18 @@ class Forming:
                 await ending.begin(engine)
                 nursery.cancel_scope.cancel()
         if timeout.cancelled_caught:
-            unconnected = set(range(engine.size)) - {engine.rank, *engine.peers}
-            unready = [rank for rank, peer in engine.peers.items() if not peer.ready]
-            if unconnected or (unready and self._native):
-                engine.fail(self._attempt.timed_out(unconnected or unready))
-            else:
-                # The last connection came with the deadline, and the others wait for our word.
-                await ending.begin(engine)
+            await self._time_out()
+
+    async def _time_out(self) -> None:
+        engine = self._engine
+        if unconnected := engine.unconnected():
+            return engine.fail(self._attempt.timed_out(unconnected))
+        # Ranks that are not ready may only be waiting for another, and they know which.
+        engine.tell_all(GiveUp())
+        with trio.move_on_after(ending.GRACE):
+            return await ending.begin(engine)
+        if unready := [rank for rank, peer in engine.peers.items() if not peer.ready]:
+            engine.fail(self._attempt.timed_out(unready))
 
     async def over_streams(self, conversations: Mapping[int, Conversation]) -> None:
         async with trio.open_nursery() as nursery:
@@ -153,7 +159,7 @@ class Forming:
         await conversation.send(self._attempt.hello())
         answer = await conversation.receive()
         if not isinstance(answer, Hello):
-            return obey(engine, answer)
+            return obey(engine, answer, rank)
         if answer.rank != rank:
             # Attached all the same, so that it hears why this rank leaves.
             if answer.rank not in engine.peers and 0 <= answer.rank < engine.rank:

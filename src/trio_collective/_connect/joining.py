@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from .._engine.ending import GRACE
-from .._errors import ConnectTimeout, HandshakeError
+from .._errors import HandshakeError
 from .._wire.control import Failure
 from .._wire.hello import Register, RollCall, Table
 from .._wire.limits import WireError
@@ -252,7 +252,7 @@ class Joining:
             with contextlib.suppress(HungUp):
                 await conversation.send(answer)
         if not isinstance(answer, Table):
-            obey(engine, answer)
+            obey(engine, answer, 0)
             return None
         if len(answer.addresses) != engine.rank - 1:
             raise WireError(f"a table of {len(answer.addresses)} addresses")
@@ -273,8 +273,4 @@ class Joining:
             while isinstance(answer := await conversation.receive(), RollCall):
                 pass
             if isinstance(answer, Failure) and answer.causes:
-                cause = answer.causes[0]
-                if isinstance(cause, ConnectTimeout):
-                    others = tuple(rank for rank in cause.missing if rank != self._engine.rank)
-                    cause.missing = others or (0,)
-                self._engine.fail(*answer.causes)
+                obey(self._engine, answer, 0)

@@ -12,7 +12,7 @@ import attrs
 import trio
 
 from .._engine.ending import GRACE
-from .._engine.link import close_now
+from .._engine.link import close_now, diagnose
 from .._errors import ConnectTimeout, HandshakeError
 from .._text import name_ranks
 from .._wire.control import Cause, Failure
@@ -44,7 +44,8 @@ class Rendezvous:
         self._entries: dict[int, _Entry] = {}
         #: Connections that outlive the tasks that accepted them, to hear a table or a failure.
         self._kept: dict[_Entry, None] = {}
-        self._seen: set[int] = set()
+        #: Ranks that registered and then left, in the order of leaving.
+        self._left: dict[int, None] = {}
         self._disputes = 0
         self._changes = trio.lowlevel.ParkingLot()
 
@@ -96,12 +97,14 @@ class Rendezvous:
     async def _hand_out_table(self, entries: list[_Entry]) -> None:
         addresses = tuple(entry.claim.address for entry in entries)
         own, sent = self._attempt.hello(), 0
+        broken: dict[int, HungUp] = {}
         try:
             with trio.move_on_at(self._attempt.deadline + GRACE):
                 for entry in entries:
-                    # The engine finds a broken connection, and names its rank.
-                    with contextlib.suppress(HungUp):
+                    try:
                         await entry.conversation.send(Table(own, addresses[:sent]))
+                    except HungUp as error:
+                        broken[sent + 1] = error
                     sent += 1
         finally:
             # Only now: a failure that the engine found would cut a table short, and after half
@@ -109,7 +112,10 @@ class Rendezvous:
             for rank, entry in enumerate(entries[:sent], start=1):
                 self._engine.attach(rank, entry.conversation.stream, entry.claim.hello)
                 del self._kept[entry]
-        if sent < len(entries):
+        if broken:
+            # The kernel reports an error once, so the engine would see only an end of stream.
+            self._engine.fail(*(diagnose(rank, error) for rank, error in broken.items()))
+        elif sent < len(entries):
             self._engine.fail(self._attempt.timed_out([sent + 1]))
 
     async def _dismiss(self, entries: list[_Entry]) -> None:
@@ -127,10 +133,11 @@ class Rendezvous:
     def _timed_out(self) -> ConnectTimeout:
         absent = set(range(1, self._engine.size)) - self._entries.keys()
         silent = {rank for rank, entry in self._entries.items() if entry.unanswered}
-        # Those who came and left have most likely just run out of time before we did.
-        left = sorted(absent & self._seen)
-        self._attempt.note("left", f"{name_ranks(left)} registered, then left" if left else None)
-        return self._attempt.timed_out((absent - self._seen) | silent or absent)
+        # Those who came and left have most likely run out of time waiting for an earlier absence.
+        left = list(self._left)
+        note = f"{name_ranks(sorted(left))} registered, then left"
+        self._attempt.note("left", note if left else None)
+        return self._attempt.timed_out(absent.difference(left) | silent or left[:1])
 
     async def _identify(self, conversation: Conversation) -> Register:
         await conversation.answer(self._engine.settings.secret)
@@ -170,7 +177,7 @@ class Rendezvous:
             self._disputes -= 1
             self._changes.unpark_all()
         entry = self._entries[rank] = _Entry(conversation, claim)
-        self._seen.add(rank)
+        self._left.pop(rank, None)
         await self._attend(entry)
 
     async def _is_alive(self, entry: _Entry) -> bool:
@@ -202,6 +209,7 @@ class Rendezvous:
         entry.scope.cancel()
         if self._entries.get(entry.claim.hello.rank) is entry:
             del self._entries[entry.claim.hello.rank]
+            self._left[entry.claim.hello.rank] = None
         for other in self._entries.values():
             other.called = False
         self._changes.unpark_all()

@@ -43,7 +43,10 @@ def retell(cause: Cause, finder: int, engine: Engine) -> Cause:
             return type(cause)(finder)
         return cause
     if isinstance(cause, ConnectTimeout) and engine.rank in cause.missing:
-        return ConnectTimeout(engine.unconnected() or (finder,), cause.details)
+        # At the rendezvous a rank has no connections yet, and only rank 0 knows who is missing.
+        lacking = engine.unconnected() if engine.peers else ()
+        others = tuple(r for r in cause.missing if r != engine.rank and not engine.peers)
+        return ConnectTimeout(lacking or others or (finder,), cause.details)
     if type(cause) is Desync and cause.observer is not None:
         own_calls = (*engine.recent_calls(), *(wait.tag for wait in engine.waits()))
         if cause.rank == engine.rank or (

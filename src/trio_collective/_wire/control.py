@@ -40,6 +40,11 @@ class Ready:
 
 
 @attrs.frozen
+class GiveUp:
+    """I am ready, but my time is up. If you are not, fail, and say whom you lack."""
+
+
+@attrs.frozen
 class Credit:
     """I have consumed this much on this route since we connected."""
 
@@ -114,7 +119,17 @@ class Failure:
 
 
 Control = (
-    Ready | Credit | WantCredit | Stop | Inquiry | Status | Probe | Finished | Goodbye | Failure
+    Ready
+    | GiveUp
+    | Credit
+    | WantCredit
+    | Stop
+    | Inquiry
+    | Status
+    | Probe
+    | Finished
+    | Goodbye
+    | Failure
 )
 
 
