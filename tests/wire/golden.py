@@ -86,6 +86,7 @@ CONTROL = NOTICES | {
         control.WantCredit("Mé".encode()),
         b'{"type":"WantCredit","route":"M\\u00e9"}',
     ),
+    "GiveUp": (control.GiveUp(), b'{"type":"GiveUp"}'),
     "Stop": (control.Stop(), b'{"type":"Stop"}'),
     "Inquiry": (
         control.Inquiry(b"Lside", "tp", 2),
