@@ -227,11 +227,13 @@ class Joining:
             conversation = None
             with trio.move_on_at(self._attempt.deadline) as timeout:
                 if (address := await self._find_rendezvous()) is not None:
+                    began = trio.current_time()
                     dialling = self._attempt.dial(_WHO, address, tries, greet=True)
                     if conversation := await stack.enter_async_context(dialling):
+                        round_trips = trio.current_time() - began
                         return await self._register(conversation, address)
             if timeout.cancelled_caught and conversation is not None:
-                await self._ask_who_is_missing(conversation)
+                await self._ask_who_is_missing(conversation, GRACE + round_trips)
         return None
 
     async def _register(
@@ -266,9 +268,10 @@ class Joining:
             for rank, address in enumerate(table, start=1)
         }
 
-    async def _ask_who_is_missing(self, conversation: Conversation) -> None:
+    async def _ask_who_is_missing(self, conversation: Conversation, patience: float) -> None:
         assert isinstance(conversation.stream, trio.SocketStream)
-        with trio.move_on_after(GRACE), contextlib.suppress(trio.BrokenResourceError):
+        self._attempt.note(_WHO, f"{conversation.where} answered, but did not say who is missing")
+        with trio.move_on_after(patience), contextlib.suppress(trio.BrokenResourceError):
             await conversation.stream.send_eof()
             while isinstance(answer := await conversation.receive(), RollCall):
                 pass
