@@ -51,7 +51,7 @@ async def tick(lateness):
         lateness.append(trio.current_time() - due)
 
 
-async def bulk(mesh):
+async def move_a_gigabyte(mesh):
     """A ticker and small calls on both ranks, while 1 GiB goes from one to the other."""
     payload = b"\1" * GIB if mesh.rank == 1 else None
     lateness, small, received = [], [], []
@@ -75,6 +75,10 @@ async def bulk(mesh):
     return {"ticker": ticker, "calls": calls, "seconds": seconds}
 
 
+async def bulk(mesh):
+    return [await move_a_gigabyte(mesh) for _ in range(7)]
+
+
 async def call_for_a_while(mesh, calls, work):
     """Rank 1 computes for `work` seconds between calls, while a ticker runs everywhere."""
     lateness = []
@@ -93,9 +97,9 @@ async def call_for_a_while(mesh, calls, work):
 
 
 async def with_and_without_polling(mesh, calls, work):
-    runs = {polling.TURNS: [], 0: []}
+    runs = {polling.LOOKS: [], 0: []}
     for _ in range(5):
-        for polling.TURNS, results in runs.items():
+        for polling.LOOKS, results in runs.items():
             results.append(await call_for_a_while(mesh, calls, work))
     return [
         {key: statistics.median(result[key] for result in results) for key in results[0]}

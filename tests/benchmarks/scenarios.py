@@ -1,5 +1,7 @@
 """Figures that have no contender: memory, fairness, polling, and counts on the fake network."""
 
+import gc
+import statistics
 import time
 from unittest import mock
 
@@ -21,6 +23,11 @@ def _load(name, ranks=2):
 def large():
     memory, growth, bulk = _load("memory"), _load("growth"), _load("bulk")
     times = f"{growth['16'] * 1e3:.1f} ms to {growth['160'] * 1e3:.1f} ms"
+
+    def spread(key):
+        each = [move[key] * 1e3 for move in bulk]
+        return f"{statistics.median(each):,.1f} ms (worst of {len(each)}: {max(each):,.1f})"
+
     print_table(
         ["Large payloads, two ranks", "Measured", "Target"],
         [
@@ -30,12 +37,9 @@ def large():
                 f"{growth['160'] / growth['16']:.1f} times ({times})",
                 "about 10",
             ],
-            [
-                f"A 1 ms ticker's delay while 1 GiB moves (in {bulk['seconds']:.1f} s), p99",
-                f"{bulk['ticker'] * 1e3:.1f} ms",
-                "under 10",
-            ],
-            ["A small call on another lane then, p99", f"{bulk['calls'] * 1e3:.1f} ms", "under 10"],
+            ["A 1 ms ticker's delay while 1 GiB moves, p99", spread("ticker"), "under 10"],
+            ["A small call on another lane then, p99", spread("calls"), "under 10"],
+            ["The move itself", spread("seconds"), ""],
         ],
     )
 
@@ -66,7 +70,13 @@ async def _count(mesh):
 
 
 def _virtually(fn, *args):
-    return trio.run(fn, *args, clock=trio.testing.MockClock(autojump_threshold=0))
+    # With 32,640 connections, the collector would take two thirds of the time.
+    gc.disable()
+    try:
+        return trio.run(fn, *args, clock=trio.testing.MockClock(autojump_threshold=0))
+    finally:
+        gc.enable()
+        gc.collect()
 
 
 def messages():

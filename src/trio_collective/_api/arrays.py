@@ -23,14 +23,16 @@ SHARES_ABOVE: Final = 2**16
 #: With two members shares save no traffic, only memory and time between checkpoints.
 PAIR_SHARES_ABOVE: Final = 2**20
 #: Bytes of one share in one round: small enough to be combined while it is still in cache.
-_SHARE: Final = 2**19
+_SHARE: Final = 2**20
+#: A peer's last two shares are kept for reuse, which in a larger group would add up.
+_RECYCLE_UP_TO_MEMBERS: Final = 16
 
 
 async def reduce_array(
     seat: Seat, values: Array, op: str, out: Any, label: int | str | None
 ) -> Array:
     _check(values, out)
-    check_size(values.nbytes, seat.engine.settings.max_payload)
+    check_size(values.nbytes, seat.max_payload)
     dtype = values.dtype.newbyteorder("<")
     call = seat.call("all_reduce", label, None, op, _name(dtype), values.shape)
     flat = np.ascontiguousarray(values, dtype).reshape(-1)
@@ -122,11 +124,21 @@ async def _in_shares(seat: Seat, call: Call, flat: Array, target: Array, ufunc: 
                 for rank in seat.ranks
             ]
             _fold(ufunc, operands, target[mine])
+            del operands
+            _recycle(seat, parts)
 
             parts = await call.exchange(((_bytes_of(target[mine]), seat.others),), seat.others)
             for index, channel in seat.channels.items():
                 seat.check_lengths(call, parts, (channel,), target[shares[index]].nbytes)
                 target[shares[index]] = np.frombuffer(parts[channel.rank], flat.dtype)
+            _recycle(seat, parts)
+
+
+def _recycle(seat: Seat, parts: dict[int, bytes]) -> None:
+    """Fresh memory for each share would cost more than combining it."""
+    while parts and seat.size <= _RECYCLE_UP_TO_MEMBERS:
+        rank, payload = parts.popitem()
+        seat.engine.peers[rank].decoder.recycle(payload)
 
 
 def _bytes_of(share: Array) -> memoryview:

@@ -33,7 +33,7 @@ class Mailbox:
         """Send `value` to a rank, which may be this one. Waits while its window is full.
 
         If this raises `Cancelled`, the message will not arrive. Cancelling a message of more
-        than 512 KiB that has begun to go fails the mesh with `Abandoned`.
+        than 1 MiB that has begun to go fails the mesh with `Abandoned`.
         """
         await self._post.send(self._coder.encode(value), self._rank(to, "to"))
 

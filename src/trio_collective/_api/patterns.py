@@ -1,6 +1,5 @@
 """Who sends what to whom, for the calls that move bytes. Each takes one hop."""
 
-import io
 from collections.abc import Sequence
 from typing import Any, Final
 
@@ -8,6 +7,7 @@ import trio
 
 from .._engine.call import Call
 from .._wire.base import Payload
+from .._wire.memory import new_buffer
 from .arguments import as_list, as_payload
 from .seat import Seat
 
@@ -15,7 +15,7 @@ _COPY_STEP: Final = 2**20
 
 
 def _borrow(seat: Seat, call: Call, buffer: object) -> Payload:
-    payload = as_payload(buffer, seat.engine.settings.max_payload)
+    payload = as_payload(buffer, seat.max_payload)
     if isinstance(payload, memoryview):
         call.release_on_exit(payload)
     return payload
@@ -25,7 +25,7 @@ async def _keep(payload: Payload) -> bytes:
     """This member's own part of the result, copied in steps so that other tasks still run."""
     if isinstance(payload, bytes):
         return payload
-    copy = io.BytesIO(bytes(len(payload)))
+    copy = new_buffer(len(payload))
     with copy.getbuffer() as space:
         for start in range(0, len(payload), _COPY_STEP):
             space[start : start + _COPY_STEP] = payload[start : start + _COPY_STEP]

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
+from .._engine.call import Call
 from . import rows
 from .arguments import check_size
 from .seat import Seat
@@ -36,6 +37,7 @@ _FOLDS: Final[dict[str, dict[str, Callable[[Sequence[Any]], Any]]]] = {
         "SUM": functools.partial(functools.reduce, operator.add),
     },
 }
+_ONE_INT: Final = struct.Struct("<q")
 _CODES: Final = {"int64": "q", "float64": "d"}
 #: Bytes for each int of a result that is passed down a tree: a sum can outgrow 64 bits.
 _WIDE: Final = 16
@@ -79,29 +81,38 @@ async def reduce_numbers(
     seat: Seat, kind: str, values: Any, op: str, label: int | str | None
 ) -> Any:
     """Reduce a number to a number, or a list to a list."""
-    is_list = isinstance(values, list | tuple | range)
-    if type(values) is int and -(2**63) <= values < 2**63:
-        dtype, row = "int64", values.to_bytes(8, "little", signed=True)
+    shape: tuple[int, ...] = ()
+    if type(values) is int and values.bit_length() < 64:
+        dtype, row = "int64", _ONE_INT.pack(values)
+    elif isinstance(values, list | tuple | range):
+        shape = (len(values),)
+        dtype, row = encode(values)
     else:
-        dtype, row = encode(values if is_list else (values,))
+        dtype, row = encode((values,))
+    check_size(len(row), seat.max_payload)
+    call = seat.call(kind, label, None, op, dtype, shape)
+    if rows.suits_tree(seat, row):
+        result = await _over_tree(seat, call, row, dtype, op)
+        return result if shape else result[0]
+    joined = await rows.in_one_hop(seat, call, row)
+    if shape:
+        return _fold_columns(joined, dtype, op, *shape)
+    return _FOLDS[dtype][op](_layout(dtype, seat.size).unpack(joined))
+
+
+def _fold_columns(joined: bytes, dtype: str, op: str, count: int) -> list[Any]:
+    fold, flat = _FOLDS[dtype][op], _layout(dtype, len(joined) // 8).unpack(joined)
+    return [fold(flat[column::count]) for column in range(count)]
+
+
+async def _over_tree(seat: Seat, call: Call, row: bytes, dtype: str, op: str) -> list[Any]:
     count = len(row) // 8
-    check_size(len(row), seat.engine.settings.max_payload)
-    call = seat.call(kind, label, None, op, dtype, (count,) if is_list else ())
-    fold, every_row = _FOLDS[dtype][op], _layout(dtype, count * seat.size)
 
-    def fold_columns(joined: bytes) -> list[Any]:
-        flat = every_row.unpack(joined)
-        return [fold(flat[column::count]) for column in range(count)]
+    def conclude(joined: bytes) -> bytes:
+        return _pack_result(dtype, _fold_columns(joined, dtype, op, count))
 
-    if not rows.suits_tree(seat, row):
-        joined = await rows.in_one_hop(seat, call, row)
-        return fold_columns(joined) if is_list else fold(every_row.unpack(joined))
     length = count * _WIDE if dtype == "int64" else len(row)
-    packed = await rows.over_tree(
-        seat, call, row, lambda joined: _pack_result(dtype, fold_columns(joined)), length
-    )
-    result = _unpack_result(dtype, packed)
-    return result if is_list else result[0]
+    return _unpack_result(dtype, await rows.over_tree(seat, call, row, conclude, length))
 
 
 def _pack_result(dtype: str, result: list[Any]) -> bytes:
@@ -126,7 +137,7 @@ async def gather_ints(seat: Seat, values: Any, label: int | str | None) -> list[
             raise TypeError(f"values must be ints, and {value!r} is not one")
     dtype, row = encode(values)
     count = len(values)
-    check_size(len(row), seat.engine.settings.max_payload)
+    check_size(len(row), seat.max_payload)
     call = seat.call("all_gather_i64", label, None, None, dtype, (count,))
     # Every row comes down the tree as well, so here it is all of them that must be small.
     if rows.suits_tree(seat, row) and len(row) * seat.size <= rows.MAX_TREE_ROW:

@@ -33,7 +33,7 @@ async def in_one_hop(seat: Seat, call: Call, row: bytes) -> bytes:
         parts = await call.exchange(((row, seat.others),), seat.others)
         seat.check_lengths(call, parts, seat.others, len(row))
     parts[seat.rank] = row
-    return b"".join([parts[rank] for rank in seat.ranks])
+    return b"".join(map(parts.__getitem__, seat.ranks))
 
 
 async def over_tree(

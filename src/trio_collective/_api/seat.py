@@ -32,6 +32,7 @@ class Seat:
     def __init__(self, engine: Engine, id: int | str, ranks: tuple[int, ...], lane: Route) -> None:
         self.engine, self.id, self.ranks, self.lane = engine, id, ranks, lane
         self.rank, self.size, self.index = engine.rank, len(ranks), ranks.index(engine.rank)
+        self.max_payload = engine.settings.max_payload
         #: The other members' channels, by member index.
         self.channels = {
             index: engine.peers[rank].channel(lane.key)

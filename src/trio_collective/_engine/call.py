@@ -19,7 +19,6 @@ from .._wire.base import Payload
 from .channel import Channel
 from .core import Engine
 from .mismatch import explain_mismatch
-from .polling import yield_cpu
 from .waiting import Route, Wait
 from .writer import Message, Outgoing
 
@@ -39,22 +38,35 @@ class Signature:
 
 
 class Call(Wait):
-    happened = False
-    #: Whether members wait on each other through others, so that `awaited` is not the whole story.
-    relayed = False
-    #: Peers whose frame has not come, and messages that are not yet with the kernel.
-    missing: Sequence[Channel] = ()
-    unsent: Sequence[tuple[Channel, Outgoing]] = ()
-    #: The probe that this call has sent since it last moved, and those that it has passed on.
-    probe_serial: int | None = None
-    probes_seen: dict[int, int] | None = None
-    #: The caller's deadline when the call last went to sleep.
-    deadline = math.inf
-    _borrowed: Sequence[memoryview] = ()
+    __slots__ = (
+        "_borrowed",
+        "_signature",
+        "deadline",
+        "engine",
+        "happened",
+        "lane",
+        "missing",
+        "probes",
+        "relayed",
+        "sequence",
+        "unsent",
+    )
 
     def __init__(self, engine: Engine, lane: Route, signature: Signature) -> None:
+        Wait.__init__(self)
         self.engine, self.lane, self._signature = engine, lane, signature
         self.sequence = lane.sequences.get(signature.tag.group, 0) + 1
+        self.happened = False
+        #: Whether members wait on each other through others, so that `awaited` is only a part.
+        self.relayed = False
+        #: Peers whose frame has not come, and messages that are not yet with the kernel.
+        self.missing: Sequence[Channel] = ()
+        self.unsent: Sequence[tuple[Channel, Outgoing]] = ()
+        #: Once it has stood still long enough: the latest probe's serial, by the rank that sent it.
+        self.probes: dict[int, int] | None = None
+        #: The caller's deadline when the call last went to sleep.
+        self.deadline = math.inf
+        self._borrowed: Sequence[memoryview] = ()
 
     @property
     def tag(self) -> Tag:
@@ -105,7 +117,10 @@ class Call(Wait):
         engine = self.engine
         if engine.closed:
             await (engine.evict() if self.happened else engine.refuse())
-        await checkpoint_if_cancelled()
+        self.missing = sources
+        # A call that has only to pass its result on may as well do that as be abandoned.
+        if sources or not self.happened:
+            await checkpoint_if_cancelled()
         if self.relayed:
             # Which members send first depends on the algorithm; what a cancellation does must not.
             self.happened = True
@@ -121,31 +136,27 @@ class Call(Wait):
                 else:
                     self.unsent = [*self.unsent, (channel, outgoing)]
 
-        self.missing = sources
         parts: dict[int, bytes] = {}
         started = engine.now()
         if self._collect(parts, started):
             await cancel_shielded_checkpoint()
             return parts
-
-        poller = engine.poller
-        if turns := 0 if self.unsent else poller.turns():
-            for _ in range(turns):
-                yield_cpu()
+        if engine.poller.enabled and not self.unsent and engine.poller.poll(self.missing):
+            # The receive tasks run in the next turn, either before this task or after it.
+            for _ in range(2):
                 await cancel_shielded_checkpoint()
                 if engine.closed:
                     await engine.evict()
                 if self._collect(parts, started):
-                    poller.hit()
                     self.lane.waited += engine.now() - started
                     return parts
-            poller.missed()
         await self._sleep_until_done(parts, started)
         return parts
 
     def _collect(self, parts: dict[int, bytes], started: float) -> bool:
         """Take the frames that are here, in any order, and say whether the exchange is done."""
         missing = []
+        waited = None
         for channel in self.missing:
             if not channel.ready:
                 missing.append(channel)
@@ -156,7 +167,9 @@ class Call(Wait):
                 raise self.engine.failing(
                     explain_mismatch(self.engine, self.tag, channel, signature, sequence)
                 )
-            channel.waited += self.engine.now() - started
+            if waited is None:
+                waited = self.engine.now() - started
+            channel.waited += waited
         self.missing = missing
         if self.unsent:
             self._forget_sent(started)
@@ -193,7 +206,7 @@ class Call(Wait):
                 if self._collect(parts, started):
                     return
         finally:
-            self.probe_at, self.probe_serial = math.inf, None
+            self.probe_at, self.probes = math.inf, None
             self.lane.waited += engine.now() - started
 
     def _complete_anyway(self, parts: dict[int, bytes], started: float) -> bool:
@@ -217,7 +230,7 @@ class Call(Wait):
 
     def _restart_probe_timer(self) -> None:
         if self.engine.wire.has_control:
-            self.probe_at, self.probe_serial = self.engine.now() + PROBE_DELAY, None
+            self.probe_at, self.probes = self.engine.now() + PROBE_DELAY, None
             self.engine.alarm.ring_by(self.probe_at)
 
     def _withdraw(self) -> None:

@@ -6,6 +6,7 @@ size; so a window of any size lets any payload through.
 """
 
 import math
+import sys
 from collections import deque
 
 import trio
@@ -31,6 +32,8 @@ class Inbox:
         self.admitted = self.consumed = 0
         self.messages_received = self.bytes_received = 0
         self.waited = 0.0
+        #: How much must have been consumed before the sender is told.
+        self.report_at = 0
 
     def deliver(self, signature: bytes, sequence: int, payload: bytes) -> None:
         self._frames_in.send_nowait((signature, sequence, payload))
@@ -48,9 +51,6 @@ class Inbox:
             self.report()
         return frame
 
-    #: How much must have been consumed before the sender is told.
-    report_at: float = 0
-
     def report(self) -> None:
         """Let the sender know what has been consumed; here, the sender is this rank."""
         for wait in self.route.waits:
@@ -63,15 +63,16 @@ class Inbox:
 
 class Channel(Inbox):
     def __init__(
-        self, rank: int, route: Route, writer: Writer, window: int, peer_window: float
+        self, rank: int, route: Route, writer: Writer, window: int, peer_window: int
     ) -> None:
         super().__init__(rank, route, window)
         self.writer, self._peer_window = writer, peer_window
+        self.link = writer.link
         self.sent = self.credited = 0
         #: Messages that wait for credit, in order.
         self.blocked: deque[Outgoing] = deque()
         self._reported = 0
-        self.report_at = window / 4
+        self.report_at = window // 4
         self.messages_sent = self.bytes_sent = 0
 
     def send(self, message: Message, wait: Wait) -> Outgoing | None:
@@ -117,7 +118,7 @@ class Channel(Inbox):
     def report(self) -> None:
         if self.consumed > self._reported:
             self._reported = self.consumed
-            self.report_at = self.consumed + self.window / 4
+            self.report_at = self.consumed + self.window // 4
             self.writer.send_control(Credit(self.route.key, self.consumed), self.route.key)
 
     def _ask(self) -> None:
@@ -134,7 +135,7 @@ class UncreditedChannel(Channel):
     """On a wire with no control frames, where the receive task pauses at a full window."""
 
     def __init__(self, rank: int, route: Route, writer: Writer, window: int) -> None:
-        super().__init__(rank, route, writer, window, math.inf)
+        super().__init__(rank, route, writer, window, sys.maxsize)
         self._room = trio.lowlevel.ParkingLot()
         self.report_at = 0
 

@@ -211,7 +211,7 @@ class Engine:
                 await self.decided.wait()
         before = None
         for _ in range(_SETTLING_ROUNDS):
-            progress = len(self._suspects) + sum(peer.bytes_read for peer in self.peers.values())
+            progress = len(self._suspects) + sum(p.link.bytes_read for p in self.peers.values())
             if progress == before or self.decided.is_set():
                 break
             before = progress

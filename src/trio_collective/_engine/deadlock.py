@@ -35,8 +35,9 @@ class DeadlockFinder:
         if not happened and call.deadline < self._engine.outer_deadline:
             # Its deadline will withdraw it without trace, and the body may then do anything.
             return
-        call.probe_serial, call.probes_seen = next(self._serials), {}
-        self._pass_on(call, call.probe_serial, ())
+        serial = next(self._serials)
+        call.probes = {self._engine.rank: serial}
+        self._pass_on(call, serial, ())
 
     def _pass_on(self, call: Call, serial: int, path: _Path) -> None:
         path = (*path, (self._engine.rank, attrs.evolve(call.tag, members=())))
@@ -53,17 +54,17 @@ class DeadlockFinder:
             raise WireError(f"a probe whose path is not within the mesh's {engine.size} ranks")
         channel = peer.channel(probe.route)
         call = next(iter(channel.route.waits), None)
-        if not isinstance(call, Call) or call.probe_serial is None or call.probes_seen is None:
+        if not isinstance(call, Call) or call.probes is None:
             return
         if engine.closed or not _really_waits(probe, channel, call):
             return
         origin = cycle[0]
         if origin == engine.rank:
-            if probe.serial == call.probe_serial and len(cycle) > 1:
+            if probe.serial == call.probes[origin] and len(cycle) > 1:
                 calls = tuple(tag for _, tag in probe.path)
                 engine.fail(Deadlock(cycle[1], calls[0], calls[1], origin, {}, cycle, calls))
-        elif engine.rank not in cycle and call.probes_seen.get(origin, 0) < probe.serial:
-            call.probes_seen[origin] = probe.serial
+        elif engine.rank not in cycle and call.probes.get(origin, 0) < probe.serial:
+            call.probes[origin] = probe.serial
             self._pass_on(call, probe.serial, probe.path)
 
 

@@ -32,6 +32,7 @@ async def begin(engine: Engine) -> None:
 
 class _Ending(Wait):
     def __init__(self, engine: Engine) -> None:
+        super().__init__()
         self._peers = engine.peers.values()
 
     @property

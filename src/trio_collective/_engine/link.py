@@ -2,10 +2,11 @@
 
 import contextlib
 import errno
+import select
 import socket
 import ssl
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Final
 
 import trio
@@ -20,13 +21,26 @@ _CLOSED: Final = {errno.ECONNRESET, errno.ECONNABORTED, errno.EPIPE, errno.ENOTC
 _UNREACHABLE: Final = {errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN}
 
 
+#: Enough for the call that took the last frame to return, and for the next one to poll.
+_LINGERING_TURNS: Final = 2
+
+Pause = Callable[[], Awaitable[None]]
+
+
 class Link(ABC):
     #: Set if a caller may write without going through the writer task.
     inline: InlineSocket | None = None
 
+    def __init__(self) -> None:
+        self.bytes_read = 0
+        #: Given a timeout of 0, says at once whether a read would succeed. Only the kernel can tell.
+        self.readable: Callable[[int], object] = bool
+        #: Set by a call whose poll has found that it would.
+        self.found_readable = False
+
     @abstractmethod
-    async def receive(self, decoder: Decoder) -> int:
-        """Wait for bytes and pass them to `decoder`. Returns their number; 0 at the end."""
+    async def read_all(self, decoder: Decoder, pause: Pause | None) -> None:
+        """Pass bytes to `decoder` until the stream ends, awaiting `pause` after each read."""
 
     @abstractmethod
     async def send_some(self, buffers: list[Payload]) -> int:
@@ -44,22 +58,51 @@ class _SocketLink(Link):
     inline: InlineSocket
 
     def __init__(self, sock: InlineSocket) -> None:
+        super().__init__()
         self.inline = sock
+        if isinstance(sock, KernelSocket):
+            poll = select.poll()
+            poll.register(sock, select.POLLIN)
+            self.readable = poll.poll
 
-    async def receive(self, decoder: Decoder) -> int:
+    async def read_all(self, decoder: Decoder, pause: Pause | None) -> None:
+        sock = self.inline
+        lingering = 0
         while True:
-            await self.inline.wait_readable()
+            if lingering:
+                # While calls poll back to back, a turn is cheaper than registering with epoll.
+                await trio.lowlevel.cancel_shielded_checkpoint()
+                if not self.found_readable:
+                    lingering -= 1
+                    continue
+            else:
+                await sock.wait_readable()
+            lingering = _LINGERING_TURNS if self.found_readable else 0
+            self.found_readable = False
             try:
                 if decoder.due:
-                    with decoder.space() as space:
-                        count = self.inline.recv_into_nowait(space)
-                    decoder.advance(count)
-                    return count
-                data = self.inline.recv_nowait(decoder.read_size)
+                    count = self._read_in_place(decoder)
+                else:
+                    data = sock.recv_nowait(decoder.read_size)
+                    count = len(data)
+                    decoder.feed(data)
+                    if decoder.due and count:
+                        # The rest of the piece is most likely there already.
+                        with contextlib.suppress(BlockingIOError):
+                            count += self._read_in_place(decoder)
             except BlockingIOError:
                 continue
-            decoder.feed(data)
-            return len(data)
+            if not count:
+                return
+            self.bytes_read += count
+            if pause is not None:
+                await pause()
+
+    def _read_in_place(self, decoder: Decoder) -> int:
+        with decoder.space() as space:
+            count = self.inline.recv_into_nowait(space)
+        decoder.advance(count)
+        return count
 
     async def send_some(self, buffers: list[Payload]) -> int:
         while True:
@@ -77,12 +120,15 @@ class _SocketLink(Link):
 
 class _StreamLink(Link):
     def __init__(self, stream: trio.abc.Stream) -> None:
+        super().__init__()
         self._stream = stream
 
-    async def receive(self, decoder: Decoder) -> int:
-        data = await self._stream.receive_some(max(decoder.due, 2**16))
-        decoder.feed(bytes(data))
-        return len(data)
+    async def read_all(self, decoder: Decoder, pause: Pause | None) -> None:
+        while data := await self._stream.receive_some(max(decoder.due, 2**16)):
+            decoder.feed(bytes(data))
+            self.bytes_read += len(data)
+            if pause is not None:
+                await pause()
 
     async def send_some(self, buffers: list[Payload]) -> int:
         data = b"".join(buffers)

@@ -15,7 +15,7 @@ from .writer import Message
 class _MailWait(Wait):
     def __init__(self, engine: Engine, route: Route, kind: str, rank: int | None) -> None:
         self._engine, self._route, self._kind, self._rank = engine, route, kind, rank
-        self.quiet = kind == MAIL_RECEIVE
+        super().__init__(quiet=kind == MAIL_RECEIVE)
 
     @property
     def tag(self) -> Tag:

@@ -37,10 +37,9 @@ class Peer:
     def __init__(self, owner: Owner, rank: int, link: Link, window: int) -> None:
         self._owner, self.rank, self.link, self._window = owner, rank, link, window
         self.writer = Writer(link, owner.wire, owner.peer_changed)
-        self._decoder = owner.wire.decoder(self, owner.settings.max_payload)
+        self.decoder = owner.wire.decoder(self, owner.settings.max_payload)
         self._credited = owner.wire.has_control
         self.channels: dict[bytes, Channel] = {}
-        self.bytes_read = 0
         self.ready = False
         #: No more data will come.
         self.finished = False
@@ -77,7 +76,7 @@ class Peer:
                 self.ready = True
                 self._owner.peer_changed()
             case Finished():
-                if not self._decoder.between_messages:
+                if not self.decoder.between_messages:
                     raise WireError("the end of its block inside a payload")
                 self._finish()
             case Goodbye():
@@ -95,14 +94,11 @@ class Peer:
 
     async def receive(self) -> None:
         """The receive task: read frames into the channels until the connection ends."""
-        receive, decoder = self.link.receive, self._decoder
         only = None if self._credited else self.channel(b"")
+        pause = only.wait_for_room if isinstance(only, UncreditedChannel) else None
         error = None
         try:
-            while count := await receive(decoder):
-                self.bytes_read += count
-                if isinstance(only, UncreditedChannel):
-                    await only.wait_for_room()
+            await self.link.read_all(self.decoder, pause)
         except WireError as fault:
             self._owner.fail(TransportError(f"it sent {fault}", self.rank))
         except Exception as broken:
@@ -122,7 +118,7 @@ class Peer:
         self.read_to_end = True
         self.lost |= isinstance(cause, PeerLost)
         self._owner.peer_changed()
-        if not self._credited and type(cause) is PeerClosed and self._decoder.between_frames:
+        if not self._credited and type(cause) is PeerClosed and self.decoder.between_frames:
             # With no control frames, this is how a rank says that it has finished.
             self.writer.finish()
             self._finish()

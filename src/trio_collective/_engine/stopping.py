@@ -8,8 +8,6 @@ from .waiting import Wait
 
 
 class _StopWait(Wait):
-    quiet = True
-
     @property
     def tag(self) -> Tag:
         return Tag(STOP, 0, 0)
@@ -21,7 +19,7 @@ class _StopWait(Wait):
 @enable_ki_protection
 async def wait_stop_requested(engine: Engine) -> None:
     await engine.start_call()
-    wait = _StopWait()
+    wait = _StopWait(quiet=True)
     engine.other_waits[wait] = None
     try:
         while not engine.stop_requested:

@@ -5,7 +5,7 @@ import math
 import socket
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Coroutine
 from typing import Final
 
 import trio
@@ -16,6 +16,9 @@ from .inline import InlineSocket
 #: Keepalive counts in whole seconds, and needs one to wait and one to probe.
 MIN_LIVENESS: Final = 2.0
 
+#: Bytes that may wait in the kernel for their turn. More would delay the other lanes; trio's own
+#: 16 KiB wakes the writer task for every few packets.
+_UNSENT_LIMIT: Final = 2**20
 _TCP_RTO_MAX_MS: Final = 44  # Linux 6.15 and later
 # From struct tcp_info: tcpi_probes, tcpi_unacked, tcpi_last_data_recv, tcpi_last_ack_recv.
 _TCP_INFO: Final = struct.Struct("=3xB20xI24xII")
@@ -60,46 +63,39 @@ def keep_alive(sock: trio.socket.SocketType, liveness: float) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, cap)
 
 
-class KernelSocket(InlineSocket):
+class KernelSocket(socket.socket, InlineSocket):
     """Takes over a trio socket's descriptor, since trio has no calls that do not await."""
 
-    __slots__ = ("_socket", "has_tcp_info")
+    __slots__ = ("has_tcp_info",)
 
     def __init__(self, sock: trio.socket.SocketType) -> None:
-        self._socket = socket.socket(sock.family, sock.type, sock.proto, sock.detach())
-        self._socket.setblocking(False)
-        close_in_children(self._socket)
-        self.has_tcp_info = sys.platform == "linux" and is_tcp(self._socket)
+        super().__init__(sock.family, sock.type, sock.proto, sock.detach())
+        self.setblocking(False)
+        close_in_children(self)
+        self.has_tcp_info = sys.platform == "linux" and is_tcp(self)
+        if self.has_tcp_info:
+            self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_LIMIT)
 
-    def send_nowait(self, data: bytes, /) -> int:
-        return self._socket.send(data)
+    # The C functions themselves: a Python frame around each would show in a small call's time.
+    send_nowait = socket.socket.send
+    sendmsg_nowait = getattr(socket.socket, "sendmsg", None)  # type: ignore[assignment]
+    recv_nowait = socket.socket.recv
+    recv_into_nowait = socket.socket.recv_into
 
-    def sendmsg_nowait(self, buffers: Sequence[bytes | memoryview], /) -> int:
-        return self._socket.sendmsg(buffers)
+    def wait_readable(self) -> Coroutine[None, None, None]:
+        return trio.lowlevel.wait_readable(self.fileno())
 
-    def recv_nowait(self, size: int, /) -> bytes:
-        return self._socket.recv(size)
-
-    def recv_into_nowait(self, buffer: memoryview, /) -> int:
-        return self._socket.recv_into(buffer)
-
-    async def wait_readable(self) -> None:
-        await trio.lowlevel.wait_readable(self._socket.fileno())
-
-    async def wait_writable(self) -> None:
-        await trio.lowlevel.wait_writable(self._socket.fileno())
-
-    def shutdown(self, flag: int, /) -> None:
-        self._socket.shutdown(flag)
+    def wait_writable(self) -> Coroutine[None, None, None]:
+        return trio.lowlevel.wait_writable(self.fileno())
 
     def close(self) -> None:
-        if self._socket.fileno() >= 0:
-            trio.lowlevel.notify_closing(self._socket)
-            self._socket.close()
+        if self.fileno() >= 0:
+            trio.lowlevel.notify_closing(self)
+        super().close()
 
     def unanswered_for(self) -> float:
         """Seconds since the other host was heard from, if it owes an answer; otherwise 0."""
-        info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        info = self.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
         probes, unacked, since_data, since_ack = _TCP_INFO.unpack(info)
         # One probe may simply be on its way.
         return float(min(since_data, since_ack) / 1000) if probes >= 2 or unacked else 0.0
@@ -107,10 +103,10 @@ class KernelSocket(InlineSocket):
     def delivered(self) -> bool:
         """Whether the other kernel is known to have all that was sent before `shutdown`."""
         if not self.has_tcp_info:
-            return not is_tcp(self._socket)
+            return not is_tcp(self)
         import fcntl
         import termios
 
-        outstanding = fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4))
+        outstanding = fcntl.ioctl(self, termios.TIOCOUTQ, bytes(4))
         # The FIN counts as one byte, and its acknowledgement may be delayed.
         return int.from_bytes(outstanding, sys.byteorder) <= 1

@@ -13,14 +13,16 @@ from .._wire.native import MAILBOX, route_name
 class Wait(ABC):
     """One call, as the engine sees it. Whoever changes what it waits for calls `wake`."""
 
-    # Class-level defaults, so that a call which never sleeps pays for none of them.
-    _task: Task | None = None
-    #: When it first went to sleep.
-    since = math.inf
-    #: When it is next worth looking for a deadlock that it is part of.
-    probe_at = math.inf
-    #: Whether the watchdog has logged it, or never should.
-    quiet = False
+    __slots__ = ("_task", "probe_at", "quiet", "since")
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._task: Task | None = None
+        #: When it first went to sleep.
+        self.since = math.inf
+        #: When it is next worth looking for a deadlock that it is part of.
+        self.probe_at = math.inf
+        #: Whether the watchdog has logged it, or never should.
+        self.quiet = quiet
 
     @property
     @abstractmethod

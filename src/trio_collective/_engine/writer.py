@@ -15,14 +15,14 @@ import trio
 
 from .._wire.base import Format, Payload
 from .._wire.control import Control
-from .._wire.limits import OVERHEAD
+from .._wire.limits import MAX_PIECE, OVERHEAD
 from .._wire.native import control_frame
 from .link import Link
 from .waiting import Wait
 
 #: Up to this size, joining a payload to its header costs less than waking the task.
 SMALL: Final = 2**16
-PIECE: Final = 2**19
+PIECE: Final = MAX_PIECE
 
 
 class Message:
@@ -60,7 +60,7 @@ class Outgoing:
 
 class Writer:
     def __init__(self, link: Link, wire: Format, on_progress: Callable[[], None]) -> None:
-        self._link, self._wire, self._on_progress = link, wire, on_progress
+        self.link, self._wire, self._on_progress = link, wire, on_progress
         # A newer control frame replaces an unsent one of its key, which bounds their number.
         self._control: dict[Hashable, bytes] = {}
         self._queues: dict[bytes, deque[Outgoing]] = {}
@@ -72,7 +72,6 @@ class Writer:
         self._finishing = False
         self.ended = False
         self.error: Exception | None = None
-        self.bytes_sent = 0
 
     @property
     def flushed(self) -> bool:
@@ -130,15 +129,13 @@ class Writer:
         if self._inline is None:
             return 0
         try:
-            sent = self._inline.send_nowait(frame)
+            return self._inline.send_nowait(frame)
         except BlockingIOError:
             return 0
         except OSError as error:
             # The kernel reports an error only once.
             self.error = error
             return 0
-        self.bytes_sent += sent
-        return sent
 
     def _start_task(self) -> None:
         self._inline = None
@@ -153,10 +150,10 @@ class Writer:
                     if not self.flushed:
                         await trio.lowlevel.checkpoint()
                 elif self._finishing:
-                    await self._link.send_eof()
+                    await self.link.send_eof()
                     return
                 else:
-                    self._inline = self._link.inline
+                    self._inline = self.link.inline
                     self._on_progress()
                     await self._work.park()
         except Exception as error:
@@ -192,8 +189,7 @@ class Writer:
     async def _send_frame(self) -> None:
         unsent = self._unsent
         while unsent:
-            sent = await self._link.send_some(unsent)
-            self.bytes_sent += sent
+            sent = await self.link.send_some(unsent)
             while unsent and sent >= len(unsent[0]):
                 sent -= len(unsent.pop(0))
             if sent:

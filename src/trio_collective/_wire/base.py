@@ -2,11 +2,13 @@
 
 import io
 from abc import ABC, abstractmethod
+from collections import deque
 from typing import Protocol
 
 from .._tag import Tag
 from .control import Control
 from .limits import WireError
+from .memory import new_buffer
 
 #: Bytes to send: immutable, or a flat view that the caller lends until the call returns.
 Payload = bytes | memoryview
@@ -31,13 +33,17 @@ class Assembly:
     __slots__ = ("_file", "destination", "filled", "sequence", "signature", "size")
 
     def __init__(
-        self, destination: Destination, signature: bytes, sequence: int, size: int
+        self,
+        destination: Destination,
+        signature: bytes,
+        sequence: int,
+        size: int,
+        spare: io.BytesIO | None = None,
     ) -> None:
         self.destination, self.signature, self.sequence = destination, signature, sequence
         self.size, self.filled = size, 0
         try:
-            # BytesIO adopts a bytes object that nothing else refers to, and gives it back.
-            self._file = io.BytesIO(bytes(size))
+            self._file = spare or new_buffer(size)
         except (MemoryError, OverflowError):
             raise WireError(f"no memory for a payload of {size} bytes") from None
 
@@ -60,6 +66,7 @@ class Decoder(ABC):
         self._sink, self._max_payload = sink, max_payload
         self._held = b""
         self._filling: Assembly | None = None
+        self._spares: deque[bytes] = deque(maxlen=2)
         self.due = 0
         #: How much to read next, so as not to copy much that could have been read in place.
         self.read_size = 2**16
@@ -102,6 +109,16 @@ class Decoder(ABC):
         if assembly.filled == assembly.size:
             self._filling = None
             self._complete(assembly)
+
+    def recycle(self, payload: bytes) -> None:
+        """Offer a payload's memory for the next of its size. One still in use is only copied."""
+        self._spares.append(payload)
+
+    def _spare(self, size: int) -> io.BytesIO | None:
+        while self._spares:
+            if len(spare := self._spares.popleft()) == size:
+                return io.BytesIO(spare)
+        return None
 
     def _complete(self, assembly: Assembly) -> None:
         assembly.deliver()

@@ -127,12 +127,12 @@ class _NativeDecoder(Decoder):
         return not self._unfinished
 
     def _parse(self, data: bytes, start: int) -> int:
-        frame_type = data[start]
-        if not _FIRST <= frame_type <= _CONTROL:
+        if not _FIRST <= data[start] <= _CONTROL:
             raise WireError(f"bytes that are no frame: {data[start : start + 24]!r}")
-        if len(data) - start < _HEADER_SIZE:
+        route_start = start + _HEADER_SIZE
+        if route_start > len(data):
             return 0
-        _, route_size, signature_size, piece, sequence, size = _unpack_header(data, start)
+        frame_type, route_size, signature_size, piece, sequence, size = _unpack_header(data, start)
         if frame_type == _CONTROL:
             self._begin_control(size, well_formed=piece == size and not route_size | signature_size)
             return _HEADER_SIZE
@@ -141,22 +141,23 @@ class _NativeDecoder(Decoder):
         if piece > MAX_PIECE:
             raise WireError(f"a piece of {piece} bytes is over the limit of {MAX_PIECE}")
 
-        signature_start = start + _HEADER_SIZE + route_size
+        signature_start = route_start + route_size
         body = signature_start + signature_size
         if body > len(data):
             return 0
-        route = data[start + _HEADER_SIZE : signature_start]
+        route = data[route_start:signature_start]
         if frame_type == _FIRST:
             if route in self._unfinished:
                 raise WireError("a payload began inside another")
             destination = self._sink.admit(route, signature_size + size)
-            signature = data[signature_start:body]
-            if piece == size and body + size <= len(data):
-                destination.deliver(signature, sequence, data[body : body + size])
-                return body + size - start
+            signature, end = data[signature_start:body], body + size
+            if piece == size and end <= len(data):
+                destination.deliver(signature, sequence, data[body:end])
+                return end - start
             if not 0 < piece <= size:
                 raise WireError(f"a piece of {piece} bytes in a payload of {size}")
-            self._unfinished[route] = Assembly(destination, signature, sequence, size)
+            spare = self._spare(size)
+            self._unfinished[route] = Assembly(destination, signature, sequence, size, spare)
         self._begin_piece(route, piece)
         return body - start
 
