@@ -15,7 +15,7 @@ MISTAKES = ("label", "op", "type", "length", "members", "root", "method", "skipp
 #: The id of the group in which a wrong call is made.
 ODD_GROUP = "odd"
 
-_PIECE = 2**19
+_PIECE = 2**20
 #: Room for a failure notice with its traceback, or for a probe with its path.
 _NOTICE = 8000
 
