@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import copyreg
 import dataclasses
 import datetime as dt
@@ -821,3 +822,19 @@ def test_mypy_agrees_on_what_is_a_codec(tmp_path):
     options = ["--strict", "--config-file=", "--follow-imports=silent", f"--cache-dir={tmp_path}"]
     report, errors, status = mypy.run([*options, "-c", textwrap.dedent(source)])
     assert status == 0, report + errors
+
+
+def test_a_refusal_says_what_to_type():
+    job = type("Job", (), {"__module__": "__main__"})
+    with pytest.raises(TypeError, match=r"Settings\(codec=Pickle\(allow=\[Job\]\)\)"):
+        Pickle().encode(job())
+
+    tensor = type("Tensor", (), {"__module__": "torch"})
+    with pytest.raises(TypeError, match=r"send tensor\.numpy\(\)"):
+        Pickle().encode(type("Parameter", (tensor,), {})())
+
+    async def compute():
+        pass
+
+    with contextlib.closing(compute()) as unawaited, pytest.raises(TypeError, match="await"):
+        Pickle().encode(unawaited)

@@ -92,6 +92,21 @@ async def test_connect_timeout_is_shown_as_it_is(autojump_clock):
     assert_shown(await rank_0s_message(stall, ranks=[0, 1]))
 
 
+async def test_a_slow_start_is_shown_as_it_is(autojump_clock, caplog):
+    await rank_0s_message(stall, ranks=[0, 1])
+    first, second = sorted(caplog.messages)
+    assert_shown(first)
+    assert second.startswith("rank 1 has waited 60 s to connect, for rank 0\n")
+    assert second.endswith("answers, and rank 0's log names who is missing")
+
+
+async def test_a_slow_start_gives_the_failed_dial(autojump_clock, caplog):
+    await rank_0s_message(stall, ranks=[1])
+    [message] = caplog.messages
+    assert message.startswith("rank 1 has waited 60 s to connect, for rank 0\n")
+    assert "refused" in message
+
+
 async def test_stall_report_is_shown_as_it_is(autojump_clock, caplog):
     assert await rank_0s_message(stall) is None
     assert_shown(min(caplog.messages))

@@ -12,7 +12,7 @@ from ._api.objects import check_trust
 from ._connect.address import is_wildcard, parse_address
 from ._connect.attempt import Attempt
 from ._connect.conversation import Conversation
-from ._connect.culprit import note_failure
+from ._connect.culprit import noting_failure
 from ._connect.forming import Forming
 from ._connect.joining import Joining, Options
 from ._connect.launchers import find_placement
@@ -20,7 +20,7 @@ from ._connect.listener import Listener, take_over
 from ._engine.core import Engine
 from ._engine.scope import Connect, open_engine
 from ._engine.tcp import is_tcp
-from ._errors import CollectiveErrorGroup, InvalidGroup
+from ._errors import InvalidGroup
 from ._settings import Settings, check_seconds
 from ._wire.limits import MAX_RANKS
 
@@ -106,14 +106,9 @@ async def join_mesh(
     async def connect(engine: Engine) -> None:
         await Joining(Attempt(engine, timeout), options).run()
 
-    try:
+    with noting_failure(placement.rank):
         async with _open(placement.rank, placement.size, settings, connect, over_tcp=True) as mesh:
             yield mesh
-    except BaseException as error:
-        failure = error if isinstance(error, CollectiveErrorGroup) else None
-        note_failure(placement.rank, failure, raised_own=failure is None)
-        del failure
-        raise
 
 
 @asynccontextmanager

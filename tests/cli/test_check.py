@@ -84,6 +84,7 @@ def test_check_without_a_launcher_says_how_to_start():
     result = complete([*CLI, "check"])
     assert result.returncode == 1
     assert "trio-collective run -n" in result.stderr
+    assert result.stderr.endswith("trio-collective check -n 4\n")
     assert "Traceback" not in result.stderr
 
 

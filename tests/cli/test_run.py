@@ -139,6 +139,32 @@ def test_the_first_to_fail_is_named_though_it_exits_last():
     assert result.stderr.endswith("rank 2 failed first: it exited with status 7\n")
 
 
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("raise ValueError('bad \\x1b batch\\nmore')", "ValueError: bad \\x1b batch"),
+        ("raise ExceptionGroup('', [KeyError()])", "KeyError"),
+        ("await mesh.world.all_gather(b'')", "is out of step in group 0"),
+    ],
+)
+def test_the_last_line_gives_the_cause(fault, cause):
+    source = f"""
+        import trio
+        from trio_collective import join_mesh
+
+        async def main():
+            async with join_mesh() as mesh:
+                if mesh.rank == 1:
+                    {fault}
+                await mesh.world.barrier()
+
+        trio.run(main)
+    """
+    verdict = complete(ranks(2, source, "--grace", "60")).stderr.splitlines()[-1]
+    assert "failed first: it exited with status 1; its mesh had ended with " in verdict
+    assert verdict.endswith(cause)
+
+
 def test_a_failure_that_the_ranks_survived_is_not_blamed():
     source = """
         import contextlib, trio

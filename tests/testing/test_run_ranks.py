@@ -1,3 +1,4 @@
+import signal
 import socket
 import traceback
 
@@ -191,3 +192,14 @@ async def test_bad_arguments():
         await run_ranks(2, None)
     with pytest.raises(TypeError, match="network"):
         await run_ranks(2, one_never_comes, network=FakeNetwork)
+
+
+async def test_signal_handlers_are_restored_in_whatever_order_ranks_end(autojump_clock):
+    async def main(mesh):
+        await trio.sleep(mesh.rank)
+        with trio.open_signal_receiver(signal.SIGUSR1):
+            await trio.sleep(10)
+
+    before = signal.getsignal(signal.SIGUSR1)
+    await run_ranks(2, main)
+    assert signal.getsignal(signal.SIGUSR1) == before

@@ -17,7 +17,7 @@ async def rust_calls(mesh):
     assert await world.all_reduce([mesh.rank, -1], Reduce.SUM) == [sum(ranks), -mesh.size]
     assert await world.broadcast_object({"steps": 3}) == {"steps": 3}
     assert await world.all_gather_object(mesh.rank) == [*ranks]
-    large = bytes(2**20) + b"end"
+    large = bytes(2**21) + b"end"
     assert await world.broadcast(large) == large
 
 
@@ -34,7 +34,7 @@ async def every_call(mesh):
     assert await group.all_reduce(me + 0.5, Reduce.MIN) == 0.5
     assert (await group.all_reduce(np.full((2, 1), me, ">i2"), Reduce.MAX) == ranks[-1]).all()
     # In shares, of two blocks, the second of which does not divide evenly.
-    summed = await group.all_reduce(np.full(mesh.size * 2**16 + 5, me, np.float64), Reduce.SUM)
+    summed = await group.all_reduce(np.full(mesh.size * 2**17 + 5, me, np.float64), Reduce.SUM)
     assert (summed == sum(ranks)).all()
 
     box = mesh.mailbox("jobs")

@@ -32,6 +32,7 @@ LIMITS = {
     "A signature": spec.HEADER.unpack(b"\xff" * spec.HEADER.size)[2],
     "One piece": limits.MAX_PIECE,
     "A piece that": writer.PIECE,
+    "Group size up to": arrays._RECYCLE_UP_TO_MEMBERS,
     "A control message": limits.MAX_CONTROL,
     "The message of": herald._MESSAGE_LENGTH,
     "Its traceback": herald._TRACEBACK_LENGTH,
@@ -77,6 +78,7 @@ def test_every_limit_of_the_wire_has_a_row():
 
 def test_the_thresholds_are_the_codes():
     constants = {name.lstrip("_"): value for name, value in (vars(rows) | vars(arrays)).items()}
+    del constants["RECYCLE_UP_TO_MEMBERS"]  # no peer can tell, so limits.md has it
     documented = {name.strip("`"): number(value) for name, value in table("wire.md", "Constant")}
     assert documented == {name: value for name, value in constants.items() if type(value) is int}
 

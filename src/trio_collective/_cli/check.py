@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import trio
 
 from .._api.reduce import Reduce
+from .._connect.launchers import RANK_VARIABLE, read_variable
 from .._open import join_mesh
 from .._text import printable
 from .timings import format_table, measure
@@ -27,6 +28,8 @@ def check(timeout: float) -> int:
         for cause in dict.fromkeys(map(_describe, leaves)):
             # In one write, since other ranks may share this stderr.
             sys.stderr.write(f"check failed: {printable(cause, keep_newlines=True)}\n")
+        if read_variable(RANK_VARIABLE) is None and isinstance(failure, ValueError):
+            sys.stderr.write("to check this machine alone: trio-collective check -n 4\n")
         return 1
     if report is not None:
         sys.stdout.write(report)

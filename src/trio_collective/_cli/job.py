@@ -16,7 +16,7 @@ from pathlib import Path
 import attrs
 import trio
 
-from .._connect.culprit import NOTES_VARIABLE, find_culprit
+from .._connect.culprit import NOTES_VARIABLE, find_culprit, last_error
 from .._connect.launchers import (
     RANK_VARIABLE,
     RENDEZVOUS_VARIABLE,
@@ -215,12 +215,15 @@ class _Job:
                 return None
             self.status = 1
             return f"could not end {name_ranks(self._running.values())}"
-        culprit = find_culprit(self._read_notes(), failed_unaided or self._failed)
+        notes = self._read_notes()
+        culprit = find_culprit(notes, failed_unaided or self._failed)
         code = self._processes[culprit].returncode
         self.status = shell_status(code)
         if stopped_by is not None:
             return f"stopped by {stopped_by.name}; rank {culprit} {describe_exit(code)}"
-        return f"rank {culprit} failed first: it {describe_exit(code)}"
+        verdict = f"rank {culprit} failed first: it {describe_exit(code)}"
+        error = last_error(notes, culprit)
+        return f"{verdict}; its mesh had ended with {error}" if error else verdict
 
     async def _until(self, condition: Callable[[], object]) -> None:
         """Wait for ``condition``. Once the launcher is gone, nobody is waited for."""

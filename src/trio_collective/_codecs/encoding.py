@@ -7,7 +7,7 @@ everything else, including each class and function that a reduction names.
 import copyreg
 import io
 import pickle
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CoroutineType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from . import v1
@@ -78,10 +78,16 @@ class _ListedPickler(pickle.Pickler):
 
 
 def _not_admitted(what: str, cls: type) -> TypeError:
-    reason = why_never_allowed(cls) or (
-        f"the codec does not admit it; use codec=Pickle(allow=[{full_name(cls)}]) on every rank"
-    )
-    return TypeError(f"cannot send {what}: {reason}")
+    return TypeError(f"cannot send {what}: {why_never_allowed(cls) or _advice(cls)}")
+
+
+def _advice(cls: type) -> str:
+    if cls is CoroutineType:
+        return "is an await missing?"
+    if "torch.Tensor" in map(full_name, cls.__mro__):
+        return "send tensor.numpy() instead"
+    name = full_name(cls).removeprefix("__main__.")
+    return f"the codec does not admit it; use Settings(codec=Pickle(allow=[{name}])) on every rank"
 
 
 def _checked(cls: type, reduction: Reduction | str) -> Reduction:

@@ -2,27 +2,40 @@
 
 The order of exits cannot tell. A rank that raises tells its peers before it unwinds, and any of
 them may be gone before it is. So each rank appends a line to a file of the launcher's: its own
-number, then those of the ranks that it followed into failure.
+number, those of the ranks that it followed into failure, a tab, and its error in brief.
 """
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+import trio
 
 from .._errors import Abandoned, CollectiveErrorGroup, ConnectTimeout, PeerClosed, causes
+from .._text import printable
 from .launchers import RANK_VARIABLE, read_variable
 
 NOTES_VARIABLE = "_TRIO_COLLECTIVE_NOTES"
+_BRIEF_LENGTH = 300
 
 
-def note_failure(rank: int, failure: CollectiveErrorGroup | None, raised_own: bool) -> None:
-    """Tell the launcher, if it is ours, why this rank's block ended in an exception."""
+@contextlib.contextmanager
+def noting_failure(rank: int) -> Iterator[None]:
+    """Tell the launcher, if it is ours, why this rank's block ends in an exception."""
+    _append(rank, f"{rank}\n")  # any earlier failure has been survived
+    try:
+        yield
+    except BaseException as error:
+        followed = _blamed_by(error) if isinstance(error, CollectiveErrorGroup) else []
+        _append(rank, " ".join(map(str, [rank, *followed])) + f"\t{_in_brief(error)}\n")
+        raise
+
+
+def _append(rank: int, line: str) -> None:
     path = read_variable(NOTES_VARIABLE)
     # A mesh that numbers its ranks in its own way says nothing about the launcher's.
     if path is None or read_variable(RANK_VARIABLE) != str(rank):
         return
-    followed = [] if raised_own or failure is None else _blamed_by(failure)
-    line = " ".join(str(number) for number in [rank, *followed]) + "\n"
     # A lost note costs only the launcher's attribution; it must not hide the real exception.
     with contextlib.suppress(OSError):
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
@@ -38,18 +51,39 @@ def find_culprit(notes: str, failed: Sequence[int]) -> int:
     followed: dict[int, list[int]] = {}
     for line in notes.splitlines():
         with contextlib.suppress(ValueError):
-            rank, *others = map(int, line.split())
+            rank, *others = map(int, line.partition("\t")[0].split())
             followed.pop(rank, None)
             followed[rank] = [other for other in others if other != rank and other in failed]
 
     trail = [failed[0]]
     while leaders := followed.get(trail[-1]):
         if leaders[0] in trail:
-            # They blame each other, so the oldest note dates from a failure that was survived.
+            # They blame each other, so the oldest note came first.
             cycle = trail[trail.index(leaders[0]) :]
             return next(rank for rank in followed if rank in cycle)
         trail.append(leaders[0])
     return trail[-1]
+
+
+def last_error(notes: str, rank: int) -> str:
+    """The error with which a rank's block last ended, in brief; or nothing."""
+    for line in reversed(notes.splitlines()):
+        numbers, _, error = line.partition("\t")
+        if numbers.split()[:1] == [str(rank)]:
+            return error
+    return ""
+
+
+def _in_brief(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = (error.split(trio.Cancelled)[1] or error).exceptions[0]
+    if isinstance(error, trio.Cancelled | SystemExit):
+        return ""
+    try:
+        message = str(error).partition("\n")[0].removesuffix(":")
+    except Exception:
+        message = ""
+    return printable(f"{type(error).__name__}: {message}".removesuffix(": ")[:_BRIEF_LENGTH])
 
 
 def _blamed_by(failure: CollectiveErrorGroup) -> list[int]:

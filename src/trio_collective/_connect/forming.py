@@ -72,6 +72,11 @@ class Forming:
         self._native = attempt.engine.wire.has_control
         self._claims: dict[int, Hello] = {}
         self._first_tries: dict[int, trio.Event] = {}
+        engine = attempt.engine
+        engine.holdup = lambda: attempt.timed_out(engine.unconnected() or self._unready())
+
+    def _unready(self) -> list[int]:
+        return [rank for rank, peer in self._engine.peers.items() if not peer.ready]
 
     async def over_tcp(
         self, sock: trio.socket.SocketType | None, addresses: Mapping[int, Address]
@@ -98,7 +103,7 @@ class Forming:
         engine.tell_all(GiveUp())
         with trio.move_on_after(ending.GRACE):
             return await ending.begin(engine)
-        if unready := [rank for rank, peer in engine.peers.items() if not peer.ready]:
+        if unready := self._unready():
             engine.fail(self._attempt.timed_out(unready))
 
     async def over_streams(self, conversations: Mapping[int, Conversation]) -> None:

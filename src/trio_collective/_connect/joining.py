@@ -51,6 +51,8 @@ class Joining:
         self._sockets: list[trio.socket.SocketType] = []
 
     async def run(self) -> None:
+        awaited = [0] if self._engine.rank > 0 else range(1, self._engine.size)
+        self._engine.holdup = lambda: self._attempt.timed_out(awaited)
         try:
             if self._engine.rank > 0:
                 await self._follow()
@@ -108,7 +110,7 @@ class Joining:
                     await stack.enter_async_context(self._take_turn(placement.rendezvous))
                     await self._listen_at_rendezvous(placement.rendezvous)
             if timeout.cancelled_caught:
-                return self._engine.fail(attempt.timed_out(range(1, self._engine.size)))
+                return self._engine.fail(self._engine.holdup())
             name, published = self._options.name, placement.rendezvous is None
             await Rendezvous(attempt, name, placement.job, published=published).serve(self._sockets)
             self._stop_listening()
@@ -140,7 +142,7 @@ class Joining:
             try:
                 targets = await resolve(address)
             except socket.gaierror as error:
-                self._attempt.note(address, f"{address}: {error}")
+                self._attempt.note(address, f"rank 0 itself cannot look up {address}: {error}")
                 await trio.sleep(next(retries)[1])
             else:
                 self._attempt.note(address, None)
@@ -204,7 +206,7 @@ class Joining:
                 return await Forming(attempt).over_tcp(self._sockets[0], addresses)
             await trio.sleep_until(min(trio.current_time() + pause, attempt.deadline))
             if trio.current_time() >= attempt.deadline:
-                return self._engine.fail(attempt.timed_out([0]))
+                return self._engine.fail(self._engine.holdup())
 
     async def _find_rendezvous(self) -> Address | None:
         if self._store is None:
@@ -249,10 +251,14 @@ class Joining:
         own = await self._listen_near(here, rendezvous)
         name, job, wire = self._options.name, self._placement.job, engine.settings.wire.name
         await conversation.send(Register(attempt.hello(), name, job, wire, (own.host, own.port)))
-        while isinstance(answer := await conversation.receive(), RollCall):
-            # If rank 0 has gone, what it said last is still to be read.
-            with contextlib.suppress(HungUp):
-                await conversation.send(answer)
+        attempt.note(_WHO, f"{conversation.where} answers, and rank 0's log names who is missing")
+        try:
+            while isinstance(answer := await conversation.receive(), RollCall):
+                # If rank 0 has gone, what it said last is still to be read.
+                with contextlib.suppress(HungUp):
+                    await conversation.send(answer)
+        finally:
+            attempt.note(_WHO, None)
         if not isinstance(answer, Table):
             obey(engine, answer, 0)
             return None

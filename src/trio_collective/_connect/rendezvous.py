@@ -51,6 +51,7 @@ class Rendezvous:
 
     async def serve(self, sockets: Sequence[trio.socket.SocketType]) -> None:
         """Attach a connection to every other rank, or fail the engine."""
+        self._engine.holdup = self._timed_out
         try:
             async with trio.open_nursery() as nursery:
                 for sock in sockets:

@@ -19,6 +19,7 @@ import trio
 from .._errors import (
     Abandoned,
     CollectiveErrorGroup,
+    ConnectTimeout,
     PeerClosed,
     TransportError,
     situate,
@@ -66,6 +67,8 @@ class Engine:
         self.recent: deque[tuple[Tag, int]] = deque(maxlen=_RECENT_CALLS)
         self.handlers: dict[type, Callable[[Peer, Any], None]] = {Stop: self._on_stop}
         self.alarm, self.poller = Alarm(), Poller()
+        #: While connecting: the error that there would be if time ran out now.
+        self.holdup: Callable[[], ConnectTimeout] = lambda: ConnectTimeout(self.unconnected())
 
         #: Around the body. A failure cancels it.
         self.scope = trio.CancelScope()

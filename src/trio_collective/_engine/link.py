@@ -33,7 +33,7 @@ class Link(ABC):
 
     def __init__(self) -> None:
         self.bytes_read = 0
-        #: Given a timeout of 0, says at once whether a read would succeed. Only the kernel can tell.
+        #: Given a timeout of 0, says whether a read would succeed. Only the kernel can tell.
         self.readable: Callable[[int], object] = bool
         #: Set by a call whose poll has found that it would.
         self.found_readable = False

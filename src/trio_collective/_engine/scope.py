@@ -1,5 +1,6 @@
 """The mesh as a nursery: what runs in it, and what comes out of the `async with`."""
 
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
@@ -91,6 +92,7 @@ def _start(engine: Engine) -> tuple[Herald, trio.Event]:
 
 
 async def _connect(engine: Engine, connect: Connect) -> None:
+    engine.alarm.ring_by(engine.now() + engine.settings.stall_warning)
     try:
         await connect(engine)
     except BaseExceptionGroup as group:
@@ -102,6 +104,7 @@ async def _enter(engine: Engine) -> None:
     await trio.lowlevel.checkpoint()
     if engine.failure is not None:
         raise engine.error()
+    engine.alarm.set(math.inf)
     engine.spawn("liveness", watch_hosts, engine)
     # Virtual time stands still while a call polls, and a peer in this process needs no waking.
     engine.poller.enabled = all(

@@ -82,11 +82,12 @@ class KernelSocket(socket.socket, InlineSocket):
     recv_nowait = socket.socket.recv
     recv_into_nowait = socket.socket.recv_into
 
+    # For the same reason, the caller awaits trio's own coroutine.
     def wait_readable(self) -> Coroutine[None, None, None]:
-        return trio.lowlevel.wait_readable(self.fileno())
+        return trio.lowlevel.wait_readable(self.fileno())  # noqa: ASYNC105
 
     def wait_writable(self) -> Coroutine[None, None, None]:
-        return trio.lowlevel.wait_writable(self.fileno())
+        return trio.lowlevel.wait_writable(self.fileno())  # noqa: ASYNC105
 
     def close(self) -> None:
         if self.fileno() >= 0:

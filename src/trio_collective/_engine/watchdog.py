@@ -26,6 +26,8 @@ async def watch_waits(engine: Engine, finder: DeadlockFinder, inquirer: Inquirer
             await engine.alarm.wait()
             if engine.decided.is_set():
                 return
+            if not engine.entered.is_set():
+                _report_slow_start(engine)
             now = engine.now()
             for wait in engine.waits():
                 if isinstance(wait, Call) and wait.probe_at <= now:
@@ -35,6 +37,18 @@ async def watch_waits(engine: Engine, finder: DeadlockFinder, inquirer: Inquirer
                     wait.quiet, report_at = True, math.inf
                     reports.start_soon(_report_stall, engine, inquirer, wait)
                 engine.alarm.ring_by(min(wait.probe_at, report_at))
+
+
+def _report_slow_start(engine: Engine) -> None:
+    holdup = engine.holdup()
+    if holdup.missing:
+        logger.warning(
+            "rank %d has waited %.3g s to connect, for %s%s",
+            engine.rank,
+            engine.settings.stall_warning,
+            name_ranks(holdup.missing),
+            "".join(f"\n  {printable(detail)}" for detail in holdup.details),
+        )
 
 
 @trio.lowlevel.enable_ki_protection

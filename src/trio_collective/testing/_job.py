@@ -15,6 +15,7 @@ from ._detector import Watch, logger, watching
 from ._fabric import Fabric, Process
 from ._hooks import running_as
 from ._network import FakeNetwork, attach
+from ._signals import handlers_restored
 from ._waits import waiting_lines
 
 
@@ -182,7 +183,7 @@ async def open_job(size: int, network: FakeNetwork | None) -> AsyncIterator[Job]
     failure: BaseException | None = None
     async with attach(network) as fabric, trio.open_nursery() as nursery:
         job = Job(size, fabric, nursery)
-        with watching(job.watch):
+        with watching(job.watch), handlers_restored():
             try:
                 with job.watch.scope:
                     yield job
