@@ -18,6 +18,7 @@ from ._connect.joining import Joining, Options
 from ._connect.launchers import find_placement
 from ._connect.listener import Listener, take_over
 from ._engine.core import Engine
+from ._engine.interrupts import protected_context
 from ._engine.scope import Connect, open_engine
 from ._engine.tcp import is_tcp
 from ._errors import InvalidGroup
@@ -25,7 +26,7 @@ from ._settings import Settings, check_seconds
 from ._wire.limits import MAX_RANKS
 
 
-@asynccontextmanager
+@protected_context
 async def open_mesh(
     rank: int,
     listener: Listener,
@@ -65,7 +66,7 @@ async def open_mesh(
             yield mesh
 
 
-@asynccontextmanager
+@protected_context
 async def join_mesh(
     rendezvous: str | None = None,
     *,
@@ -111,7 +112,7 @@ async def join_mesh(
             yield mesh
 
 
-@asynccontextmanager
+@protected_context
 async def wrap_streams(
     rank: int, streams: Mapping[int, trio.abc.Stream], *, settings: Settings | None = None
 ) -> AsyncIterator[Mesh]:

@@ -324,3 +324,57 @@ def test_errors_give_the_peers_host_and_pid(transport):
     else:
         assert (error.host, error.pid) == (socket.gethostname(), os.getpid())
     assert f"rank 1 ({error.host}, pid {error.pid})" in str(error)
+
+
+def test_traffic_between_survivors_does_not_put_off_the_failure():
+    fake, sent = Fake(), [0, 0]
+
+    async def body(mesh):
+        await trio.sleep_until(10)
+        if mesh.rank == 2:
+            fake.cluster.crash(2)
+            await trio.sleep_forever()
+        while sent[mesh.rank] < 500:
+            await mesh.mailbox("box").send(None, to=1 - mesh.rank)
+            sent[mesh.rank] += 1
+
+    outcomes = fake.outcomes(3, body)
+    assert [cause(outcome, PeerClosed).rank for outcome in outcomes[:2]] == [2, 2]
+    assert max(sent) < 10
+
+
+def test_a_buffer_whose_send_broke_can_be_resized():
+    fake, lent = Fake(latency=0.1), bytearray(4 * MiB)
+
+    async def body(mesh):
+        if mesh.rank == 1:
+            await trio.sleep(0.5)
+            fake.cluster.crash(1)
+            await trio.sleep_forever()
+        try:
+            await mesh.world.broadcast(lent)
+        finally:
+            lent.clear()
+
+    assert cause(fake.outcomes(2, body)[0], PeerClosed).rank == 1
+
+
+def test_a_broken_write_does_not_overrule_a_notice_that_is_being_read():
+    valved = Valved(splits=[50])
+
+    async def body(mesh):
+        await trio.sleep_until(1)
+        if mesh.rank == 1:
+            raise ValueError("the first cause")
+        # Stand-ins for a reset, and for tasks that block the loop for 0.3 s a turn.
+        valved.ends[0][1].stream.send_stream.send_all_hook = break_write
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(mesh.world.barrier)
+            while True:
+                trio.lowlevel.current_clock().jump(0.3)
+                await trio.lowlevel.checkpoint()
+
+    async def break_write():
+        raise trio.BrokenResourceError
+
+    assert cause(valved.outcomes(2, body)[0], PeerFailed).message == "the first cause"

@@ -10,6 +10,7 @@ import trustme
 from trio_collective import PeerFailed, Reduce
 
 from .transports import MiB, Streams, cause, pattern
+from .valves import Valve
 
 
 def unix_pair():
@@ -55,3 +56,22 @@ def test_a_failure_reaches_every_rank(other):
         await mesh.world.barrier()
 
     assert [cause(o, PeerFailed).message for o in other.outcomes(3, body)[:2]] == ["bad batch"] * 2
+
+
+def test_a_broken_write_under_tls_does_not_hide_the_notice(with_tls):
+    near, far = (Valve(end, [100]) for end in trio.testing.memory_stream_pair())
+
+    async def break_write():
+        raise trio.BrokenResourceError
+
+    async def body(mesh):
+        await trio.sleep_until(1)
+        if mesh.rank == 1:
+            for _ in range(10):  # so that the notice is not in the first record
+                await mesh.mailbox("box").send(bytes(1000), to=0)
+            raise ValueError("the first cause")
+        near.stream.send_stream.send_all_hook = break_write
+        await mesh.world.barrier()
+
+    outcome, _ = Streams(lambda: with_tls(near, far)).outcomes(2, body)
+    assert cause(outcome, PeerFailed).message == "the first cause"

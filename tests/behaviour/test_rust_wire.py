@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import trio
+import trio.testing
 
 from trio_collective import Desync, InvalidGroup, PeerClosed, Reduce, Settings, Wire
 
-from .transports import TS, Fake, KiB, MiB, cause, messages_sent, pattern
+from .transports import TS, Fake, KiB, MiB, Streams, cause, messages_sent, pattern
 
 REFUSED = {
     "gather": lambda mesh: mesh.world.gather(b""),
@@ -108,3 +109,18 @@ def test_memory_is_bounded_by_pausing_the_reader():
         return trio.current_time() >= 5
 
     assert Fake().run(2, body, Settings(wire=Wire.TS_COLLECTIVE, window=window)) == [True, True]
+
+
+def test_a_rank_may_take_a_payload_and_leave_before_its_send_returns():
+    near, far = trio.testing.memory_stream_pair()
+    deliver = near.send_stream.send_all_hook
+
+    async def deliver_then_linger():
+        await deliver()
+        await trio.sleep(0.001)
+
+    async def body(mesh):
+        return await mesh.world.broadcast(b"last words")
+
+    near.send_stream.send_all_hook = deliver_then_linger
+    assert Streams(lambda: (near, far)).run(2, body, TS) == [b"last words"] * 2

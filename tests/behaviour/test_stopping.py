@@ -119,3 +119,19 @@ def test_leaving_ticks_by_break_leaves_the_lane_free(memory):
         return await anext(mesh.world.ticks())
 
     assert memory.run(2, body) == [0, 0]
+
+
+def test_a_rank_that_waits_at_the_end_of_its_block_can_still_ask(virtual):
+    async def ask_later(mesh):
+        await trio.sleep(5)
+        mesh.request_stop()
+
+    async def main(rank, opening):
+        async with trio.open_nursery() as outside, opening as mesh:
+            if rank == 0:
+                outside.start_soon(ask_later, mesh)
+            else:
+                await mesh.wait_stop_requested()
+        return trio.current_time() >= 5
+
+    assert virtual.launch(2, main) == [True, True]

@@ -1,5 +1,7 @@
 """A frame that stops at any byte is never taken as data."""
 
+import tracemalloc
+
 import pytest
 import trio
 
@@ -25,7 +27,7 @@ def offsets(payload, settings):
     assert size > len(payload)
     if payload is SMALL:
         return range(size)
-    return [1, 100, *range(512 * KiB, 512 * KiB + 120, 17), MiB, size - 1]
+    return [1, 100, MiB // 2, *range(MiB, size, 7), size - 1]
 
 
 def cancel_the_sender(transport, payload, settings, *, hold, release):
@@ -126,3 +128,42 @@ def close_after(offset, settings):
 def test_a_connection_that_closes_at_any_offset_is_a_closed_peer(either_wire):
     for offset in offsets(SMALL, either_wire):
         assert cause(close_after(offset, either_wire), PeerClosed).rank == 0
+
+
+@payloads
+def test_a_frame_of_which_a_full_socket_took_nothing_did_not_happen(payload):
+    fake = Fake(buffer_size=len(offsets(SMALL, None)))
+
+    async def body(mesh):
+        await trio.sleep_until(10)
+        if mesh.rank == 0:
+            fake.network.partition(0, 1)
+            await mesh.world.broadcast(SMALL)  # fills the socket exactly
+            with trio.move_on_after(0.5) as scope:
+                await mesh.world.broadcast(payload)
+            assert scope.cancelled_caught
+            fake.network.heal()
+        else:
+            assert await mesh.world.broadcast() == SMALL
+        return await mesh.world.broadcast(b"next")
+
+    assert fake.run(2, body) == [b"next"] * 2
+
+
+def test_a_payload_that_was_cut_off_is_freed_though_the_mesh_is_kept(either_wire):
+    valved, payload, kept = Valved(), bytes(32 * MiB), []
+
+    async def body(mesh):
+        kept.append(mesh)
+        await trio.sleep_until(1)
+        valved.ends[0][1].hold_after(KiB)
+        with trio.move_on_after(1 + 100 * mesh.rank):
+            await mesh.world.broadcast(payload)
+
+    tracemalloc.start()
+    try:
+        assert all(map(causes, valved.outcomes(2, body, either_wire)))
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 16 * MiB < 32 * MiB <= peak

@@ -1,5 +1,6 @@
 """What the library assumes of Linux's TCP, checked against its headers and a live socket."""
 
+import errno
 import shutil
 import socket
 import subprocess
@@ -60,6 +61,20 @@ async def test_capped_retransmissions_do_not_run_out_before_liveness(liveness):
             assert cap <= max(1, liveness / 6)
     # With the default tcp_retries2 the kernel waits 16 times, from 0.2 s and doubling.
     assert sum(min(0.2 * 2**tries, cap) for tries in range(16)) > liveness
+
+
+async def test_a_socket_is_closed_with_the_kernels_own_cap():
+    # With ours, the kernel would drop what a slow peer has yet to take within seconds.
+    with trio.socket.socket() as sock:
+        tcp.keep_alive(sock, 2)
+        with socket.fromfd(sock.fileno(), sock.family, sock.type) as same:
+            tcp.KernelSocket(sock).close()
+            try:
+                cap = option(same, tcp._TCP_RTO_MAX_MS)
+            except OSError as error:
+                assert error.errno == errno.ENOPROTOOPT  # before Linux 6.15
+            else:
+                assert cap == 120_000
 
 
 def test_a_dial_that_connects_to_itself_does_not_keep_rank_0_from_its_port():

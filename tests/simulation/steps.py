@@ -13,7 +13,7 @@ import trio
 from .collectives import Collective, noise
 
 #: A mailbox send of more than this cannot be cancelled without failing the mesh.
-_ONE_PIECE = 500_000
+_ONE_PIECE = 1_000_000
 
 
 @attrs.frozen

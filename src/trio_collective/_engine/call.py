@@ -115,7 +115,7 @@ class Call(Wait):
     async def exchange(self, sends: Sends, sources: Sequence[Channel]) -> dict[int, bytes]:
         """Send each payload to its channels, and return one frame from each source, by rank."""
         engine = self.engine
-        if engine.closed:
+        if engine.closed or engine.suspects:
             await (engine.evict() if self.happened else engine.refuse())
         self.missing = sources
         # A call that has only to pass its result on may as well do that as be abandoned.

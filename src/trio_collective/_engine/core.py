@@ -4,6 +4,7 @@ Invariants:
 - The first failure stands. From then on `closed` is set, and no call starts.
 - Failing wakes the waiting calls before it cancels the scope, so they raise the error group.
 - No call sleeps once `closed` is set.
+- A suspect always leads to a failure. Calls that start meanwhile wait for it.
 """
 
 import logging
@@ -88,8 +89,9 @@ class Engine:
         self.abandoned_relayed = False
         #: Waits that are on no route: for the other ranks to finish, or for a stop.
         self.other_waits: dict[Wait, None] = {}
+        #: Connections that have ended, by rank, while the others are read for an earlier cause.
+        self.suspects: dict[int | None, PeerClosed | TransportError] = {}
 
-        self._suspects: list[PeerClosed | TransportError] = []
         self._peer_changes = trio.lowlevel.ParkingLot()
         self._task_scopes: list[trio.CancelScope] = []
         self._forked = False
@@ -164,8 +166,10 @@ class Engine:
 
     # Stopping
 
+    @trio.lowlevel.enable_ki_protection
     def request_stop(self) -> None:
-        if not self.closed and not self.stop_requested:
+        # Also while this rank waits at the end of its block, perhaps for that very stop.
+        if not (self.stop_requested or self.decided.is_set() or self._forked):
             self.tell_all(Stop())
         self._on_stop()
 
@@ -204,8 +208,9 @@ class Engine:
 
     async def suspect(self, cause: PeerClosed | TransportError) -> None:
         """Blame a connection that ended, unless what the others hold gives an earlier cause."""
-        self._suspects.append(cause)
-        if len(self._suspects) > 1:
+        settling = bool(self.suspects)
+        self.suspects.setdefault(cause.rank, cause)
+        if settling:
             return
         peer = self.peers.get(-1 if cause.rank is None else cause.rank)
         if self.wire.has_control and peer is not None and not peer.ready and not peer.lost:
@@ -214,12 +219,12 @@ class Engine:
                 await self.decided.wait()
         before = None
         for _ in range(_SETTLING_ROUNDS):
-            progress = len(self._suspects) + sum(p.link.bytes_read for p in self.peers.values())
+            progress = len(self.suspects) + sum(p.link.bytes_read for p in self.peers.values())
             if progress == before or self.decided.is_set():
                 break
             before = progress
             await let_others_run(4)
-        self.fail(*sorted(self._suspects, key=lambda suspect: suspect.rank or 0))
+        self.fail(*sorted(self.suspects.values(), key=lambda suspect: suspect.rank or 0))
 
     def error(self) -> CollectiveErrorGroup:
         """A new group of the same causes, since each task gives its own a traceback."""
@@ -232,7 +237,7 @@ class Engine:
         return self.error()
 
     async def start_call(self) -> None:
-        if self.closed:
+        if self.closed or self.suspects:
             await self.refuse()
         await trio.lowlevel.checkpoint_if_cancelled()
 
@@ -240,6 +245,7 @@ class Engine:
         """End a call that starts on a closed mesh."""
         if not self._forked:
             await trio.lowlevel.checkpoint_if_cancelled()
+            await self._await_verdict()
             if self.failure is not None:
                 self.interrupt()
             await trio.lowlevel.checkpoint()
@@ -247,10 +253,17 @@ class Engine:
 
     async def evict(self) -> NoReturn:
         """End a call that was waiting when the mesh closed."""
+        await self._await_verdict()
         if not self.scope.cancel_called:
             # What cancelled another call may have cancelled this one too, and must see it.
             await trio.lowlevel.checkpoint_if_cancelled()
         raise self._why_closed()
+
+    async def _await_verdict(self) -> None:
+        """New traffic would keep `suspect` reading, and so put the failure off."""
+        if not self.closed:
+            with trio.CancelScope(shield=True):
+                await self.decided.wait()
 
     def _why_closed(self) -> Exception:
         if self._forked:

@@ -104,6 +104,8 @@ def discard_unread(engine: Engine) -> None:
         if inbox.ready and inbox.route.is_mailbox:
             unread[inbox.route.name] += inbox.ready
         inbox.discard()
+    for peer in engine.peers.values():
+        peer.decoder.discard()
     if engine.failure is None:
         for name, count in unread.items():
             logger.warning("rank %d left %d unread in mailbox %r", engine.rank, count, name)

@@ -42,7 +42,8 @@ class Inquirer:
         """Return the status of each of `ranks` that answers within `patience` seconds."""
         engine = self._engine
         peers = [engine.peers[rank] for rank in ranks if rank in engine.peers]
-        route = LANE + about.lane.encode() if about.lane else DEFAULT_LANE
+        # The tag may be a peer's, and JSON can carry a lone surrogate.
+        route = LANE + about.lane.encode(errors="replace") if about.lane else DEFAULT_LANE
         question = _Question(route, next(self._serials))
         for peer in peers:
             if not peer.signed_off:

@@ -13,9 +13,10 @@ import trio
 
 from .._errors import PeerClosed, PeerLost, TransportError
 from .._wire.base import Decoder, Payload
+from .._wire.limits import MAX_PIECE
 from .fork import close_in_children
 from .inline import InlineSocket
-from .tcp import KernelSocket, is_kernel_socket, keep_alive
+from .tcp import KernelSocket, is_kernel_socket, keep_alive, restore_patience
 
 _CLOSED: Final = {errno.ECONNRESET, errno.ECONNABORTED, errno.EPIPE, errno.ENOTCONN}
 _UNREACHABLE: Final = {errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN}
@@ -44,7 +45,7 @@ class Link(ABC):
 
     @abstractmethod
     async def send_some(self, buffers: list[Payload]) -> int:
-        """Send a prefix of `buffers`, whose items may be swapped for copies meanwhile."""
+        """Send a prefix of `buffers`, whose items may be copied or dropped meanwhile."""
 
     @abstractmethod
     async def send_eof(self) -> None: ...
@@ -105,11 +106,12 @@ class _SocketLink(Link):
         return count
 
     async def send_some(self, buffers: list[Payload]) -> int:
-        while True:
+        while buffers:
             try:
                 return self.inline.sendmsg_nowait(buffers)
             except BlockingIOError:
                 await self.inline.wait_writable()
+        return 0
 
     async def send_eof(self) -> None:
         self.inline.shutdown(socket.SHUT_WR)
@@ -122,9 +124,12 @@ class _StreamLink(Link):
     def __init__(self, stream: trio.abc.Stream) -> None:
         super().__init__()
         self._stream = stream
+        self._under_tls: _ErrorTrap | None = None
+        if isinstance(stream, trio.SSLStream):
+            stream.transport_stream = self._under_tls = _ErrorTrap(stream.transport_stream)
 
     async def read_all(self, decoder: Decoder, pause: Pause | None) -> None:
-        while data := await self._stream.receive_some(max(decoder.due, 2**16)):
+        while data := await self._stream.receive_some(min(max(decoder.due, 2**16), MAX_PIECE)):
             decoder.feed(bytes(data))
             self.bytes_read += len(data)
             if pause is not None:
@@ -133,6 +138,8 @@ class _StreamLink(Link):
     async def send_some(self, buffers: list[Payload]) -> int:
         data = b"".join(buffers)
         await self._stream.send_all(data)
+        if self._under_tls is not None and self._under_tls.error is not None:
+            raise self._under_tls.error
         return len(data)
 
     async def send_eof(self) -> None:
@@ -140,7 +147,38 @@ class _StreamLink(Link):
             await self._stream.send_eof()
 
     async def aclose(self) -> None:
+        if (sock := _socket_under(self._stream)) is not None:
+            restore_patience(sock)
         await close_now(self._stream)
+
+
+class _ErrorTrap(trio.abc.Stream):
+    """Keeps a failed write from an `SSLStream`, which would refuse to read the peer's notice."""
+
+    def __init__(self, stream: trio.abc.Stream) -> None:
+        self.transport_stream = stream
+        self.error: trio.BrokenResourceError | None = None
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        try:
+            await self.transport_stream.send_all(data)
+        except trio.BrokenResourceError as error:
+            self.error = self.error or error
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self.transport_stream.wait_send_all_might_not_block()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
+        return await self.transport_stream.receive_some(max_bytes)
+
+    async def aclose(self) -> None:
+        await self.transport_stream.aclose()
+
+
+def _socket_under(stream: trio.abc.Stream) -> trio.socket.SocketType | None:
+    while isinstance(stream, trio.SSLStream | _ErrorTrap):
+        stream = stream.transport_stream
+    return stream.socket if isinstance(stream, trio.SocketStream) else None
 
 
 async def close_now(stream: trio.abc.Stream) -> None:
@@ -151,12 +189,10 @@ async def close_now(stream: trio.abc.Stream) -> None:
 
 def guard(stream: trio.abc.Stream, liveness: float) -> None:
     """If a socket lies under `stream`, keep it from forked children and watch its far host."""
-    while isinstance(stream, trio.SSLStream):
-        stream = stream.transport_stream
-    if isinstance(stream, trio.SocketStream):
-        keep_alive(stream.socket, liveness)
-        if is_kernel_socket(stream.socket):
-            close_in_children(stream.socket)
+    if (sock := _socket_under(stream)) is not None:
+        keep_alive(sock, liveness)
+        if is_kernel_socket(sock):
+            close_in_children(sock)
 
 
 def open_link(stream: trio.abc.Stream) -> Link:

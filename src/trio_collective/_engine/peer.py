@@ -1,5 +1,6 @@
 """One other rank: its connection, the receive task that alone reads it, and what it has said."""
 
+from collections.abc import Callable
 from typing import Final, Protocol
 
 import trio
@@ -14,8 +15,8 @@ from .link import Link, diagnose
 from .waiting import Route
 from .writer import Writer
 
-#: Seconds for which a connection that cannot be written is still read, in case it holds a notice.
-_READ_AFTER_BREAK: Final = 1.0
+#: Seconds for which one direction of a connection may go on, once the other has ended.
+_OTHER_DIRECTION: Final = 1.0
 
 
 class Owner(Protocol):
@@ -30,6 +31,7 @@ class Owner(Protocol):
     def wake_all(self) -> None: ...
     def peer_changed(self) -> None: ...
     def fail(self, *causes: Cause) -> None: ...
+    async def wait_for_peers(self, condition: Callable[[], bool]) -> None: ...
     async def suspect(self, cause: PeerClosed | TransportError) -> None: ...
 
 
@@ -110,9 +112,9 @@ class Peer:
         await self.writer.run()
         if self.writer.error is not None:
             # The receive task should judge, once it has read all that the peer said.
-            await trio.sleep(_READ_AFTER_BREAK)
+            await trio.sleep(_OTHER_DIRECTION)
             if not self.read_to_end and not self.signed_off:
-                self._owner.fail(diagnose(self.rank, self.writer.error))
+                await self._owner.suspect(diagnose(self.rank, self.writer.error))
 
     async def _ended(self, cause: PeerClosed | TransportError) -> None:
         self.read_to_end = True
@@ -121,6 +123,9 @@ class Peer:
         if not self._credited and type(cause) is PeerClosed and self.decoder.between_frames:
             # With no control frames, this is how a rank says that it has finished.
             self.writer.finish()
+            # It may have finished because it has our frame, whose send has yet to return.
+            with trio.move_on_after(_OTHER_DIRECTION):
+                await self._owner.wait_for_peers(lambda: self.writer.ended)
             self._finish()
         elif not self.signed_off:
             await self._owner.suspect(cause)

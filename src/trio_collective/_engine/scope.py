@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import trio
 
@@ -151,9 +151,11 @@ def _conclude(engine: Engine, herald: Herald, escaped: BaseException | None) -> 
 
 async def _release(engine: Engine) -> None:
     engine.closed = True
-    for peer in engine.peers.values():
-        await peer.link.aclose()
-    ending.discard_unread(engine)
+    # A KeyboardInterrupt in one close must not skip the others.
+    async with AsyncExitStack() as stack:
+        stack.callback(ending.discard_unread, engine)
+        for peer in reversed(engine.peers.values()):
+            stack.push_async_callback(peer.link.aclose)
 
 
 def _outcome(engine: Engine, escaped: BaseException | None) -> BaseException | None:

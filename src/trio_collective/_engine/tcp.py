@@ -20,6 +20,7 @@ MIN_LIVENESS: Final = 2.0
 #: 16 KiB wakes the writer task for every few packets.
 _UNSENT_LIMIT: Final = 2**20
 _TCP_RTO_MAX_MS: Final = 44  # Linux 6.15 and later
+_DEFAULT_RTO_MAX_MS: Final = 120_000
 # From struct tcp_info: tcpi_probes, tcpi_unacked, tcpi_last_data_recv, tcpi_last_ack_recv.
 _TCP_INFO: Final = struct.Struct("=3xB20xI24xII")
 
@@ -59,8 +60,15 @@ def keep_alive(sock: trio.socket.SocketType, liveness: float) -> None:
         # Probes of a full window otherwise back off to one in two minutes. A lower cap than
         # this would make the kernel run out of retransmissions before `liveness` is up.
         with contextlib.suppress(OSError):
-            cap = min(max(1000, seconds * 1000 // 6), 120_000)
+            cap = min(max(1000, seconds * 1000 // 6), _DEFAULT_RTO_MAX_MS)
             sock.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, cap)
+
+
+def restore_patience(sock: trio.socket.SocketType | socket.socket) -> None:
+    """Before closing: Linux drops a closed socket's unsent data once its backoff is at the cap."""
+    if sys.platform == "linux" and is_tcp(sock):
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, _DEFAULT_RTO_MAX_MS)
 
 
 class KernelSocket(socket.socket, InlineSocket):
@@ -92,6 +100,7 @@ class KernelSocket(socket.socket, InlineSocket):
     def close(self) -> None:
         if self.fileno() >= 0:
             trio.lowlevel.notify_closing(self)
+            restore_patience(self)
         super().close()
 
     def unanswered_for(self) -> float:

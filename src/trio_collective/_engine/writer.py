@@ -117,7 +117,7 @@ class Writer:
             if not self._queues[route]:
                 del self._queues[route]
         if outgoing is self._current:
-            self._unsent[:] = [bytes(buffer) for buffer in self._unsent]
+            self._unsent[:] = [bytes(buffer) for buffer in self._unsent if outgoing.started]
             self._current = None
 
     def finish(self) -> None:
@@ -159,7 +159,8 @@ class Writer:
         except Exception as error:
             self.error = error
         finally:
-            self._inline, self._unsent, self.ended = None, [], True
+            self._inline, self.ended = None, True
+            self._unsent.clear()  # in place, since an error's traceback keeps this list
             self._on_progress()
 
     def _next_frame(self) -> bool:
@@ -179,8 +180,10 @@ class Writer:
         else:
             head = self._wire.head(route, message.signature, message.sequence, size, piece)
         self._unsent = [head, memoryview(message.payload)[start : start + piece]]
-        outgoing.started, outgoing.cut = True, start + piece
-        if outgoing.in_last_piece:
+        # A socket says how much it took. Any other stream may have taken some at once.
+        outgoing.started |= self.link.inline is None
+        outgoing.cut = start + piece
+        if outgoing.cut == size:
             queue.popleft()
         if queue:
             self._queues[route] = queue
@@ -190,6 +193,8 @@ class Writer:
         unsent = self._unsent
         while unsent:
             sent = await self.link.send_some(unsent)
+            if self._current is not None:
+                self._current.started = True
             while unsent and sent >= len(unsent[0]):
                 sent -= len(unsent.pop(0))
             if sent:

@@ -114,6 +114,11 @@ class Decoder(ABC):
         """Offer a payload's memory for the next of its size. One still in use is only copied."""
         self._spares.append(payload)
 
+    def discard(self) -> None:
+        """Free partial payloads and spares, once nothing more will be read."""
+        self._filling = None
+        self._spares.clear()
+
     def _spare(self, size: int) -> io.BytesIO | None:
         while self._spares:
             if len(spare := self._spares.popleft()) == size:

@@ -126,6 +126,10 @@ class _NativeDecoder(Decoder):
     def between_messages(self) -> bool:
         return not self._unfinished
 
+    def discard(self) -> None:
+        super().discard()
+        self._unfinished.clear()
+
     def _parse(self, data: bytes, start: int) -> int:
         if not _FIRST <= data[start] <= _CONTROL:
             raise WireError(f"bytes that are no frame: {data[start : start + 24]!r}")

@@ -206,16 +206,8 @@ class FakeSocket(trio.socket.SocketType, InlineSocket):
         return count
 
     def sendmsg_nowait(self, buffers: Sequence[Buffer], /) -> int:
-        pieces = []
-        wanted = self._process.fabric.medium.buffer_size
-        for buffer in buffers:
-            pieces.append(memoryview(buffer).cast("B")[:wanted])
-            wanted -= len(pieces[-1])
-            if not wanted:
-                break
-        joined = b"".join(pieces)
-        pieces.clear()  # A traceback must not keep the caller's buffers exported.
-        return self.send_nowait(joined)
+        # Copied in another frame: a traceback must not keep the caller's buffers exported.
+        return self.send_nowait(_join(buffers, self._process.fabric.medium.buffer_size))
 
     def recv_nowait(self, size: int, flags: int = 0, /) -> bytes:
         if self._endpoint is None:
@@ -357,3 +349,13 @@ async def _resolve(address: object) -> Address:
             return host, port
     found = await trio.socket.getaddrinfo(host or ANY, port, socket.AF_INET, socket.SOCK_STREAM)
     return str(found[0][4][0]), int(found[0][4][1])
+
+
+def _join(buffers: Sequence[Buffer], wanted: int) -> bytes:
+    pieces = []
+    for buffer in buffers:
+        pieces.append(memoryview(buffer).cast("B")[:wanted])
+        wanted -= len(pieces[-1])
+        if not wanted:
+            break
+    return b"".join(pieces)
