@@ -1,8 +1,6 @@
 """Memory is bounded, and a call that returns has let go of its arguments."""
 
-import contextlib
 import struct
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,21 +8,11 @@ import trio
 
 from trio_collective import PeerFailed, Reduce, Settings, TransportError, Wire, causes
 
+from ..wire.script import memory_under
 from .transports import Fake, KiB, MiB, cause, pattern
 
 #: More than a message counts against the window beyond its payload.
 OVERHEAD = KiB
-
-
-@contextlib.contextmanager
-def allocating_at_most(limit):
-    tracemalloc.start()
-    try:
-        yield
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak <= limit
 
 
 def test_b11_a_root_that_runs_ahead_is_held_and_another_lane_keeps_working(virtual):
@@ -49,7 +37,7 @@ def test_b11_a_root_that_runs_ahead_is_held_and_another_lane_keeps_working(virtu
                     sent.append(True)
 
     # Memory streams may hold a second copy of what is in flight.
-    with allocating_at_most(3 * window):
+    with memory_under(3 * window):
         virtual.run(2, body, Settings(window=window))
     assert len(sent) == count
 
@@ -141,7 +129,7 @@ def test_b12_a_header_that_claims_too_much_allocates_nothing(valved, either_wire
         else:
             await trio.sleep_forever()
 
-    with allocating_at_most(MiB):
+    with memory_under(MiB):
         error = cause(valved.outcomes(2, body, either_wire)[1], TransportError)
     assert error.rank == 0
     assert f"{size} bytes is over max_payload" in str(error)
