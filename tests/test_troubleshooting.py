@@ -6,13 +6,20 @@ import pytest
 import trio
 
 from trio_collective import CollectiveErrorGroup, Reduce, causes, join_mesh
-from trio_collective.testing import FakeNetwork, open_cluster
+from trio_collective.testing import FakeNetwork, open_cluster, simulated
 
 PAGE = Path(__file__).parents[1] / "docs/troubleshooting.md"
 
 
+async def keep_rank_1_out_of_it(mesh):
+    """Otherwise it could be the first to meet a mismatch, and the message would be its own."""
+    if mesh.rank == 1:
+        await trio.sleep_forever()
+
+
 async def out_of_step(mesh, cluster, network):
     await mesh.world.barrier()
+    await keep_rank_1_out_of_it(mesh)
     if mesh.rank == 2:
         await mesh.world.broadcast(b"", root=2)
     else:
@@ -20,6 +27,7 @@ async def out_of_step(mesh, cluster, network):
 
 
 async def different_lengths(mesh, cluster, network):
+    await keep_rank_1_out_of_it(mesh)
     await mesh.world.all_reduce([0] * (4 if mesh.rank == 2 else 2), Reduce.SUM)
 
 
@@ -84,7 +92,8 @@ def assert_shown(message):
     "scenario",
     [out_of_step, different_lengths, deadlock, deadline, finished_early, killed, unplugged],
 )
-async def test_error_is_shown_as_it_is(scenario, autojump_clock):
+@pytest.mark.trio(run=simulated(range(10)))
+async def test_error_is_shown_as_it_is(scenario):
     assert_shown(await rank_0s_message(scenario))
 
 
