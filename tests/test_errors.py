@@ -234,7 +234,7 @@ PUBLIC = {
         PeerClosed PeerFailed PeerLost Desync LengthMismatch Deadlock Abandoned DecodeError
         ConnectTimeout HandshakeError TransportError
     """,
-    trio_collective.testing: "run_ranks FakeNetwork open_cluster Cluster Outcome simulated",
+    trio_collective.testing: "run_ranks FakeNetwork open_cluster Outcome simulated",
 }
 
 

@@ -155,10 +155,10 @@ class Cluster:
 
 @asynccontextmanager
 async def open_cluster(size: int, *, network: FakeNetwork | None = None) -> AsyncIterator[Cluster]:
-    """Open a `Cluster` of `size` hosts on `network`, by default a new `FakeNetwork`.
+    """Open a cluster of `size` hosts on `network`, by default a new `FakeNetwork`.
 
     The block runs on that network too, on a host named ``test``. Like a nursery, it waits for
-    the ranks when it ends, and cancels them if it raises. A failure that `Cluster.outcomes` never
+    the ranks when it ends, and cancels them if it raises. A failure that `outcomes` never
     returned is raised at the end, as by `run_ranks`.
 
     Raises:
