@@ -12,13 +12,10 @@ import trio
 from trio_collective import Reduce, join_mesh
 from trio_collective._engine import polling
 
+from .rank import p99
 from .works import MIB
 
 GIB = 2**30
-
-
-def p99(samples):
-    return sorted(samples)[len(samples) * 99 // 100]
 
 
 def peak_memory():

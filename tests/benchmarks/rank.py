@@ -10,11 +10,13 @@ from pathlib import Path
 from .works import request
 
 
+def p99(samples):
+    return sorted(samples)[len(samples) * 99 // 100]
+
+
 def summary(stamps, cpu):
-    calls = len(stamps) - 1
-    each = sorted(after - before for before, after in itertools.pairwise(stamps))
-    mean = (stamps[-1] - stamps[0]) / calls
-    return {"mean": mean, "p99": each[min(calls - 1, calls * 99 // 100)], "cpu": cpu / calls}
+    each = [after - before for before, after in itertools.pairwise(stamps)]
+    return {"mean": sum(each) / len(each), "p99": p99(each), "cpu": cpu / len(each)}
 
 
 def time_calls(call, barrier, calls):

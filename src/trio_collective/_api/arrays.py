@@ -136,7 +136,9 @@ async def _in_shares(seat: Seat, call: Call, flat: Array, target: Array, ufunc: 
 
 def _recycle(seat: Seat, parts: dict[int, bytes]) -> None:
     """Fresh memory for each share would cost more than combining it."""
-    while parts and seat.size <= _RECYCLE_UP_TO_MEMBERS:
+    if seat.size > _RECYCLE_UP_TO_MEMBERS:
+        return
+    while parts:
         rank, payload = parts.popitem()
         seat.engine.peers[rank].decoder.recycle(payload)
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 import trio
 
+from .._engine.herald import lone_error
 from .._errors import Abandoned, CollectiveErrorGroup, ConnectTimeout, PeerClosed, causes
 from .._text import printable
 from .launchers import RANK_VARIABLE, read_variable
@@ -75,8 +76,8 @@ def last_error(notes: str, rank: int) -> str:
 
 
 def _in_brief(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = (error.split(trio.Cancelled)[1] or error).exceptions[0]
+    while isinstance(error := lone_error(error), BaseExceptionGroup):
+        error = error.exceptions[0]
     if isinstance(error, trio.Cancelled | SystemExit):
         return ""
     try:
