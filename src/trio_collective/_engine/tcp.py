@@ -19,6 +19,8 @@ MIN_LIVENESS: Final = 2.0
 #: Bytes that may wait in the kernel for their turn. More would delay the other lanes; trio's own
 #: 16 KiB wakes the writer task for every few packets.
 _UNSENT_LIMIT: Final = 2**20
+# By Linux's numbers: a Python built against old headers, as conda-forge's is, lacks the names.
+_TCP_NOTSENT_LOWAT: Final = 25
 _TCP_RTO_MAX_MS: Final = 44  # Linux 6.15 and later
 _DEFAULT_RTO_MAX_MS: Final = 120_000
 # From struct tcp_info: tcpi_probes, tcpi_unacked, tcpi_last_data_recv, tcpi_last_ack_recv.
@@ -82,7 +84,8 @@ class KernelSocket(socket.socket, InlineSocket):
         close_in_children(self)
         self.has_tcp_info = sys.platform == "linux" and is_tcp(self)
         if self.has_tcp_info:
-            self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_LIMIT)
+            with contextlib.suppress(OSError):
+                self.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_LIMIT)
 
     # The C functions themselves: a Python frame around each would show in a small call's time.
     send_nowait = socket.socket.send
