@@ -1,6 +1,6 @@
 """What ends a mesh, or keeps it from forming. Data is in attributes; text is built on demand."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self, TypeVar
 
 import attrs
@@ -32,6 +32,12 @@ class CollectiveError(Exception):
     def pid(self) -> int | None:
         """The process id of the rank that this error is about, if known."""
         return self._places.get(getattr(self, "rank", -1), (None, None))[1]
+
+    @property
+    def culprits(self) -> tuple[int, ...]:
+        """The ranks whose logs or machines to look at. Empty if the error points at none."""
+        rank = getattr(self, "rank", None)
+        return () if rank is None else (rank,)
 
     def _name(self, rank: int) -> str:
         return name_rank(rank, self._places)
@@ -150,6 +156,10 @@ class Deadlock(Desync):
     #: What each rank of `cycle` is waiting in.
     calls: tuple[Tag, ...] = ()
 
+    @property
+    def culprits(self) -> tuple[int, ...]:
+        return tuple(sorted(self.cycle)) or (self.rank,)
+
     def __str__(self) -> str:
         awaited = self.cycle[1:] + self.cycle[:1]
         rows = [
@@ -189,6 +199,10 @@ class Abandoned(CollectiveError):
     #: What each rank of `waiting_for` was in, or last did.
     activity: dict[int, str] = attrs.field(factory=dict, repr=False)
 
+    @property
+    def culprits(self) -> tuple[int, ...]:
+        return self.waiting_for
+
     def __str__(self) -> str:
         lines = [
             f"{self._name(self.rank)} was cancelled half-way through {spell(self.call)}, "
@@ -219,6 +233,10 @@ class ConnectTimeout(CollectiveError):
     #: What went wrong meanwhile: failed dials, and callers that were turned away.
     details: tuple[str, ...] = ()
 
+    @property
+    def culprits(self) -> tuple[int, ...]:
+        return self.missing
+
     def __str__(self) -> str:
         lines = [f"{name_ranks(self.missing)} did not connect in time"]
         return "\n".join(lines + [f"  {printable(detail)}" for detail in self.details])
@@ -245,6 +263,24 @@ class TransportError(CollectiveError):
         if self.rank is None:
             return printable(self.reason)
         return f"the connection to {self._name(self.rank)} failed: {printable(self.reason)}"
+
+
+@attrs.define(slots=False)
+class NoQuorum(CollectiveError):
+    """A team could form no generation in time. Both attributes hold members' addresses."""
+
+    reached: tuple[str, ...]
+    voters: tuple[str, ...]
+
+    def __str__(self) -> str:
+        def listed(addresses: Iterable[str]) -> str:
+            return printable(", ".join(addresses)) or "none"
+
+        unreached = (voter for voter in self.voters if voter not in self.reached)
+        return (
+            f"the team could form no generation in time: of its voters, this member reached "
+            f"{listed(self.reached)}, and did not reach {listed(unreached)}"
+        )
 
 
 class CollectiveErrorGroup(ExceptionGroup[CollectiveError]):
