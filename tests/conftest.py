@@ -13,6 +13,22 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests marked long")
+
+
+def pytest_xdist_auto_num_workers(config):
+    """None, which leaves it to xdist, for the whole suite. Workers only delay a few tests."""
+    whole_suite = config.args_source is not config.ArgsSource.ARGS and not config.option.keyword
+    return None if whole_suite else 0
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not item.config.getoption("long"):
+        pytest.skip("a long check: pass --long to run it")
+
+
 def _forbid_skip(report):
     """CI installs every peer and launcher, so there a skip means that a check did not run."""
     if report.skipped and os.environ.get("TESTS_MUST_NOT_SKIP"):
