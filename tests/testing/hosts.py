@@ -49,6 +49,15 @@ async def fake_hosts(network):
             yield Hosts(stack, *(fabric.spawn(fabric.rank_host(rank)) for rank in (0, 1)))
 
 
+def point_name(network, name, rank):
+    """Make `name` resolve to a rank's host from now on, or with None to nothing."""
+    fabric = network._fabric()
+    if rank is None:
+        del fabric.hosts[name]
+    else:
+        fabric.hosts[name] = fabric.rank_host(rank)
+
+
 @contextmanager
 def fails_with(code):
     with pytest.raises(OSError) as caught:

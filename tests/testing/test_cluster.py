@@ -8,7 +8,7 @@ import trio.testing
 from trio_collective import CollectiveErrorGroup, PeerClosed, PeerLost, causes, join_mesh
 from trio_collective.testing import FakeNetwork, Outcome, open_cluster, simulated
 
-from .hosts import fails_with
+from .hosts import fails_with, point_name
 
 
 async def service():
@@ -198,6 +198,26 @@ async def test_wait_connected_does_not_wait_for_a_rank_that_failed_to_start():
         assert caught.value.__cause__ is error
         cluster.crash(0)
         await cluster.outcomes()
+
+
+async def test_an_address_is_on_its_ranks_host_and_a_name_can_move():
+    async def answer(address):
+        host, port = address.split(":")
+        [listener] = await trio.open_tcp_listeners(int(port), host=host)
+        async with listener, await listener.accept() as stream:
+            await stream.send_all(host[-1].encode())
+
+    network = FakeNetwork()
+    async with open_cluster(2, network=network) as cluster:
+        for rank in 1, 0:
+            cluster.start(answer, cluster.address(rank), ranks=[rank])
+            await trio.testing.wait_all_tasks_blocked()
+            point_name(network, "pod", rank)
+            async with await trio.open_tcp_stream("pod", 29400) as stream:
+                assert int(await stream.receive_some()) == rank
+        point_name(network, "pod", None)
+        with pytest.raises(trio.socket.gaierror):
+            await trio.open_tcp_stream("pod", 29400)
 
 
 async def test_misuse():

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
+from signal import Signals
 from typing import Any, TypeVarTuple, final
 
 import attrs
@@ -17,6 +18,8 @@ Args = TypeVarTuple("Args")
 
 # Fixed, so that a replay sends the same bytes. It guards nothing but a fake network.
 _SECRET = "0123456789abcdef" * 4
+# Below the ephemeral ports, so that no other socket is given it.
+_SERVICE_PORT = 29400
 
 
 @final
@@ -74,12 +77,28 @@ class Cluster:
         Its host closes its sockets, and its tasks are cancelled. Their ``except`` and ``finally``
         blocks do run, but cannot reach the network.
         """
-        self._check(rank)
-        if rank not in self._job.latest:
-            raise RuntimeError(f"rank {rank} was never started")
-        if self._job.latest[rank].running:
-            self._job.latest[rank].crash()
+        self._latest(rank).crash()
+        self._job.notify()
+
+    def signal(self, rank: int, signum: int) -> None:
+        """Send a signal to this rank's `trio.open_signal_receiver`, and to nothing else.
+
+        With no receiver open for it, the signal does what it would to a process: most, SIGTERM
+        among them, crash the rank. Nothing happens if the rank has already ended.
+
+        Raises:
+          ValueError: `signum` is no signal, or would suspend the rank.
+          RuntimeError: The rank was never started.
+        """
+        number, life = Signals(signum), self._latest(rank)
+        if life.running:
+            life.signals.deliver(number)
             self._job.notify()
+
+    def address(self, rank: int) -> str:
+        """A ``host:port`` on this rank's host, for `join_team`. It is the same for every start."""
+        self._check(rank)
+        return f"{self._job.hosts[rank].name}:{_SERVICE_PORT}"
 
     def restart(self, rank: int) -> None:
         """Start a rank again as it was last started, after crashing it if it is running."""
@@ -118,6 +137,12 @@ class Cluster:
             Outcome(life.rank, life.incarnation, life.value, life.error, life.crashed)
             for life in self._job.lives
         ]
+
+    def _latest(self, rank: int) -> Life:
+        self._check(rank)
+        if rank not in self._job.latest:
+            raise RuntimeError(f"rank {rank} was never started")
+        return self._job.latest[rank]
 
     def _unseen_failures(self) -> list[Life]:
         return self._job.failures[self._failures_seen :]

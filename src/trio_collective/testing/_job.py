@@ -15,7 +15,7 @@ from ._detector import Watch, logger, watching
 from ._fabric import Fabric, Process
 from ._hooks import running_as
 from ._network import FakeNetwork, attach
-from ._signals import handlers_restored
+from ._signals import RankSignals, rank_signals, signals_intercepted
 from ._waits import waiting_lines
 
 
@@ -30,6 +30,7 @@ class Life:
     scope: trio.CancelScope = attrs.Factory(lambda: trio.CancelScope(shield=True))
     task: trio.lowlevel.Task | None = None
     meshes: list[Observed] = attrs.Factory(list)
+    signals: RankSignals = attrs.Factory(lambda self: RankSignals(self.crash), takes_self=True)
     ever_connected: bool = False
     ended: bool = False
     crashed: bool = False
@@ -52,6 +53,8 @@ class Life:
         )
 
     def crash(self) -> None:
+        if not self.running:
+            return
         self.crashed = True
         # No task runs between these two, and in this order a waiting task sees only Cancelled.
         self.scope.cancel()
@@ -148,6 +151,7 @@ class Job:
         life.task = trio.lowlevel.current_task()
         identity.set((life.process.host.name, life.process.pid))
         observer.set(observe)
+        rank_signals.set(life.signals)
         try:
             with running_as(life.process), life.scope:
                 if not life.scope.cancel_called:
@@ -183,7 +187,7 @@ async def open_job(size: int, network: FakeNetwork | None) -> AsyncIterator[Job]
     failure: BaseException | None = None
     async with attach(network) as fabric, trio.open_nursery() as nursery:
         job = Job(size, fabric, nursery)
-        with watching(job.watch), handlers_restored():
+        with watching(job.watch), signals_intercepted():
             try:
                 with job.watch.scope:
                     yield job
