@@ -1,5 +1,7 @@
 """One rank of test_gloo.py: makes each call on gloo and on a mesh, and saves both results."""
 
+import hashlib
+import itertools
 import os
 import pickle
 import sys
@@ -16,6 +18,15 @@ RANK, SIZE = int(os.environ["TRIO_COLLECTIVE_RANK"]), int(os.environ["TRIO_COLLE
 #: The last is long enough to be reduced in shares, and does not divide evenly.
 SHAPES = [(1,), (7,), (3, 5), (100_003,)]
 DTYPES = ["int8", "uint8", "int32", "int64", "float16", "float32", "float64"]
+TENSOR_DTYPES = [torch.int32, torch.bfloat16, torch.float32]
+BITWISE = {"AND": "BAND", "OR": "BOR", "XOR": "BXOR"}
+
+
+def describe(result):
+    if result is None:
+        return None
+    digest = hashlib.sha256(result.flatten().view(torch.uint8).numpy()).hexdigest()
+    return type(result).__name__, str(result.dtype), tuple(result.shape), digest
 
 
 def tensor(data):
@@ -114,8 +125,50 @@ class Comparison:
             yield "all_reduce", await all_reduce(array.tolist(), op), theirs
             yield "all_reduce", await all_reduce(array[0].item(), op), theirs[0]
 
+    async def tensors(self):
+        for shape, dtype in itertools.product([(1,), (3, 5), (300_001,)], TENSOR_DTYPES):
+            # Small whole numbers, whose sums and products are exact in any order.
+            table = torch.tensor(self.luck.integers(-5, 6, (self.size, *shape))).to(dtype)
+            async for name, ours, gloos in self.on_tensors(table):
+                # Compared here, so that the test's own process need not import torch.
+                yield name, describe(ours), describe(gloos)
+
+    async def on_tensors(self, table):
+        ours, gloo, row = self.ours, self.gloo, table[0]
+        root, index = ours.ranks[-1], self.size - 1
+        is_root = root == RANK
+
+        dist.broadcast(got := row.clone(), root, gloo)
+        yield "broadcast_array", await ours.broadcast_array(row, root=index), got
+
+        dist.all_gather(list(got := torch.empty_like(table)), row, gloo)
+        yield "all_gather_array", await ours.all_gather_array(row), got
+
+        dist.gather(row, list(got := torch.empty_like(table)) if is_root else None, root, gloo)
+        yield "gather_array", await ours.gather_array(row, root=index), got if is_root else None
+
+        dist.scatter(got := torch.empty_like(row), list(table) if is_root else None, root, gloo)
+        yield "scatter_array", await ours.scatter_array(table, root=index), got
+
+        dist.all_to_all_single(got := torch.empty_like(table), table, group=gloo)
+        yield "all_to_all_array", await ours.all_to_all_array(table), got
+
+        for name in ["MAX", "MIN", "SUM", "PRODUCT"] + ["AND", "OR", "XOR"] * (
+            not table.is_floating_point()
+        ):
+            op, theirs = Reduce[name], getattr(dist.ReduceOp, BITWISE.get(name, name))
+            dist.all_reduce(got := row.clone(), theirs, gloo)
+            yield "all_reduce", await ours.all_reduce(row, op), got
+
+            dist.reduce(got := row.clone(), root, theirs, gloo)
+            yield "reduce", await ours.reduce(row, op, root=index), got if is_root else None
+
+            dist.reduce_scatter(got := torch.empty_like(row), list(table.clone()), theirs, gloo)
+            yield "reduce_scatter", await ours.reduce_scatter(table, op), got
+
     async def run(self):
-        parts = [*map(self.rooted, self.ours.ranks), self.unrooted(), *map(self.reductions, Reduce)]
+        parts = [*map(self.rooted, self.ours.ranks), self.unrooted(), self.tensors()]
+        parts += map(self.reductions, [Reduce.MAX, Reduce.MIN, Reduce.SUM])
         return [result for part in parts async for result in part]
 
 

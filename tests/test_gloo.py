@@ -17,8 +17,8 @@ pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="gloo comes with torch"),
 ]
 
-# gloo has no call like the first two, and a barrier has no result.
-NOT_COMPARED = {"all_to_all_object", "ticks", "barrier"}
+# gloo has no call like the first three, and a barrier has no result.
+NOT_COMPARED = {"all_to_all_object", "scan", "ticks", "barrier"}
 NOT_CALLS = {"id", "index", "index_of", "on_lane", "ranks", "size"}
 CALLS = sorted({name for name in vars(Group) if name[0] != "_"} - NOT_CALLS - NOT_COMPARED)
 

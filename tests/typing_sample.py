@@ -86,6 +86,33 @@ async def reductions(group: Group, numbers: npt.NDArray[np.float32]) -> None:
     assert_type(await group.all_reduce(np.float32(1), Reduce.SUM), float)
     assert_type(await group.all_reduce(numbers, Reduce.SUM), npt.NDArray[np.float32])
     assert_type(await group.all_reduce(numbers, Reduce.SUM, out=numbers), npt.NDArray[np.float32])
+    assert_type(await group.all_reduce(1, Reduce.MEAN), float)
+    assert_type(await group.all_reduce([1], Reduce.MEAN), list[float])
+    assert_type(await group.reduce(numbers, Reduce.SUM), npt.NDArray[np.float32] | None)
+    assert_type(await group.reduce_scatter(numbers, Reduce.SUM), npt.NDArray[np.float32])
+    assert_type(await group.scan(numbers, Reduce.SUM), npt.NDArray[np.float32])
+    before = await group.scan(numbers, Reduce.SUM, exclusive=True)
+    assert_type(before, npt.NDArray[np.float32] | None)
+    await group.reduce([1, 2], Reduce.XOR, root=1)
+    await group.reduce_scatter([[1.5], [2.5]], Reduce.SUM)
+    await group.scan(1, Reduce.SUM, exclusive=True)
+
+
+async def arrays(group: Group, numbers: npt.NDArray[np.float32]) -> None:
+    assert_type(await group.broadcast_array(numbers, out=numbers), npt.NDArray[np.float32])
+    assert_type(await group.all_gather_array(numbers), npt.NDArray[np.float32])
+    assert_type(await group.gather_array(numbers), npt.NDArray[np.float32] | None)
+    assert_type(await group.scatter_array(None, out=numbers), npt.NDArray[np.float32])
+    assert_type(await group.all_to_all_array(numbers), npt.NDArray[np.float32])
+    await group.all_gather_array([1])  # type: ignore[type-var]
+
+
+async def typed_mail(mesh: Mesh) -> None:
+    plans: Mailbox[Plan] = mesh.mailbox("plans")
+    assert_type(await plans.receive(), Message[Plan])
+    async for message in plans.messages(source=0):
+        assert_type(message.value, Plan)
+    await plans.send("plan", to=0)  # type: ignore[arg-type]
 
 
 async def mail(mailbox: Mailbox) -> None:

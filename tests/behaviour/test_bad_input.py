@@ -83,7 +83,7 @@ MISTAKES = [
     (lambda m: m.world.all_reduce([[1]], SUM), TypeError, "list"),
     (lambda m: m.world.all_reduce([0] * 126, SUM), ValueError, "max_payload"),
     (lambda m: m.world.all_reduce([1], SUM, out=[0]), TypeError, "out is for numpy arrays"),
-    (lambda m: m.world.all_reduce(np.array(["a"]), SUM), TypeError, "U1"),
+    (lambda m: m.world.all_reduce(np.array(["a"]), SUM), TypeError, "array of str32"),
     (lambda m: m.world.all_reduce(np.array([None]), SUM), TypeError, "object"),
     (lambda m: m.world.all_reduce(np.ma.array([1]), SUM), TypeError, "MaskedArray"),
     (lambda m: m.world.all_reduce(np.ones(126), SUM), ValueError, "max_payload"),

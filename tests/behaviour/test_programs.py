@@ -133,7 +133,7 @@ def programs(draw, lengths):
             members=st.just(groups[group]),
             lane=st.sampled_from(["", "a", "b"] if wire is Wire.NATIVE else [""]),
             root=st.integers(0, len(groups[group]) - 1),
-            op=st.sampled_from(Reduce),
+            op=st.sampled_from(list(COMBINE)),
             length=st.sampled_from(lengths),
             label=st.sampled_from([None, 7, "label"]),
             seed=st.integers(0, 9),

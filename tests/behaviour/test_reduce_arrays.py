@@ -27,6 +27,8 @@ def noise(seed, length, dtype="f8"):
 
 
 def fold(arrays, op=Reduce.SUM):
+    if arrays[0].dtype == "float16":
+        return fold([array.astype("float32") for array in arrays], op).astype("float16")
     return np.asarray(functools.reduce(UFUNCS[op], arrays))
 
 
@@ -42,7 +44,7 @@ def test_every_numeric_dtype_follows_numpys_arithmetic(memory, dtype, nbytes):
     arrays = [noise(rank, nbytes // np.dtype(dtype).itemsize, dtype) for rank in range(3)]
 
     async def body(mesh):
-        for op in Reduce:
+        for op in UFUNCS:
             result = await mesh.world.all_reduce(arrays[mesh.rank], op)
             assert_same(result, fold(arrays, op))
             assert result.dtype == dtype
@@ -143,7 +145,7 @@ def test_out_may_have_no_dimension_or_no_element(memory, shape):
 
 
 @lengths
-@pytest.mark.parametrize("op", Reduce)
+@pytest.mark.parametrize("op", UFUNCS)
 def test_a_nan_on_any_member_gives_nan(memory, op, length):
     async def body(mesh):
         values = noise(mesh.rank, length)

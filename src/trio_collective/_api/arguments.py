@@ -1,13 +1,16 @@
 """Checks of a caller's arguments, made before anything is sent."""
 
 import operator
-from collections.abc import Iterable
+from collections import UserString
+from collections.abc import Iterable, Mapping, MappingView, Set
 from typing import Any
 
 from .._wire.base import Payload
 from .._wire.limits import MAX_NAME
 
 _COPY_UP_TO = 2**16
+
+Label = int | str | None
 
 
 def as_int(value: Any, what: str) -> int:
@@ -41,9 +44,21 @@ def as_key(value: object, what: str) -> int | str:
     return number
 
 
+def is_ordered(values: object) -> bool:
+    """Whether looping over it gives its items, in an order that is the same in every process."""
+    if isinstance(values, Mapping | Set):
+        return isinstance(values, MappingView)
+    return isinstance(values, Iterable) and not isinstance(values, str | UserString | bytes)
+
+
+def is_array(value: object) -> bool:
+    """Whether it is a numpy array, a tensor or another DLPack value. Nothing is imported."""
+    return hasattr(value, "__dlpack_device__")
+
+
 def as_list(values: Any, what: str, size: int) -> list[Any]:
     """One item for each member."""
-    if isinstance(values, str | bytes | bytearray | dict | set) or not isinstance(values, Iterable):
+    if not is_ordered(values) or isinstance(values, bytearray):
         raise TypeError(f"{what} must be a list in member order, not {type(values).__name__}")
     items = list(values)
     if len(items) != size:
@@ -64,10 +79,7 @@ def as_payload(value: Any, max_payload: int) -> Payload:
     try:
         view = memoryview(value)
     except (TypeError, ValueError):
-        raise TypeError(
-            f"a payload must be a buffer such as bytes, not {type(value).__name__}; "
-            "the _object calls send other values"
-        ) from None
+        view = _bytes_of_array(value)
     with view:
         # Field names, which stand between colons, may hold any letter.
         if "O" in "".join(view.format.split(":")[::2]):
@@ -76,3 +88,15 @@ def as_payload(value: Any, max_payload: int) -> Payload:
         if view.nbytes <= _COPY_UP_TO or not view.c_contiguous:
             return view.tobytes()
         return view.cast("B")
+
+
+def _bytes_of_array(value: object) -> memoryview:
+    """For tensors, and for dtypes such as bfloat16 and datetime64, which export no buffer."""
+    if not is_array(value):
+        raise TypeError(
+            f"a payload must be an array, or a buffer such as bytes, not {type(value).__name__}; "
+            "the _object calls send other values"
+        ) from None
+    from .views import view_of
+
+    return view_of(value, "a payload").memory.ravel().view("u1").data

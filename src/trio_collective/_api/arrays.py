@@ -1,147 +1,167 @@
-"""Reductions of numpy arrays. This module is imported only when an array turns up.
+"""Reductions of arrays: small ones whole, and large ones in shares.
 
 Every algorithm combines the members' values in member order, so all give the same bits.
 """
 
 import itertools
-import sys
+import math
 from collections.abc import Sequence
 from typing import Any, Final
 
 import numpy as np
 
-from .._engine.call import Call
-from . import rows
-from .arguments import check_size
+from .._engine.call import Call, Sends
+from . import patterns, rows
+from .arguments import Label, check_size
+from .arithmetic import Arithmetic, arithmetic_for
+from .blocks import call_on, cut, payload_of, recycle, row_shape
+from .patterns import Spans
 from .seat import Seat
+from .views import Array, View, result_for, view_of
 
-Array = np.ndarray[Any, np.dtype[Any]]
-
-_UFUNCS: Final[dict[str, np.ufunc]] = {"MAX": np.maximum, "MIN": np.minimum, "SUM": np.add}
 #: Arrays with more bytes than this are reduced in shares.
 SHARES_ABOVE: Final = 2**16
 #: With two members shares save no traffic, only memory and time between checkpoints.
 PAIR_SHARES_ABOVE: Final = 2**20
-#: Bytes of one share in one round: small enough to be combined while it is still in cache.
-_SHARE: Final = 2**20
-#: A peer's last two shares are kept for reuse, which in a larger group would add up.
-_RECYCLE_UP_TO_MEMBERS: Final = 16
 
 
-async def reduce_array(
-    seat: Seat, values: Array, op: str, out: Any, label: int | str | None
-) -> Array:
-    _check(values, out)
-    check_size(values.nbytes, seat.max_payload)
-    dtype = values.dtype.newbyteorder("<")
-    call = seat.call("all_reduce", label, None, op, _name(dtype), values.shape)
-    flat = np.ascontiguousarray(values, dtype).reshape(-1)
-    result: Array = np.empty(values.shape, values.dtype) if out is None else out
-    direct = result.flags.c_contiguous and result.dtype == dtype
-    target = np.asarray(result).reshape(-1) if direct else np.empty_like(flat)
+async def all_reduce(seat: Seat, array: Any, op: str, out: Any, label: Label) -> Any:
+    values = view_of(array, "values")
+    arithmetic = arithmetic_for(op, values.element)
+    call = call_on(seat, "all_reduce", label, values, values.shape, None, op)
+    result = result_for(values, values.shape, out)
+    if _suits_shares(seat, values):
+        await _in_shares(seat, call, values, result, arithmetic, [seat.size] * seat.size)
+        return result.owner
 
-    if values.nbytes > (SHARES_ABOVE if seat.size > 2 else PAIR_SHARES_ABOVE):
-        if np.may_share_memory(flat, target) and flat.ctypes.data != target.ctypes.data:
-            flat = flat.copy()
-        await _in_shares(seat, call, flat, target, _UFUNCS[op])
-    else:
-        await _whole(seat, call, flat.tobytes(), target, _UFUNCS[op])
-    if not direct:
-        result[...] = target.reshape(values.shape)
-    return result
+    def conclude(joined: bytes) -> bytes:
+        return arithmetic.fold(_split(joined, seat.size, values)).tobytes()
 
-
-def _check(values: Array, out: Any) -> None:
-    if values.dtype.kind not in "biufc":
-        raise TypeError(f"cannot reduce an array of {values.dtype}, which is not numeric")
-    masked = sys.modules.get("numpy.ma")
-    if masked is not None and any(isinstance(a, masked.MaskedArray) for a in (values, out)):
-        raise TypeError("cannot reduce a MaskedArray, whose mask would be lost; use .filled()")
-    if out is None:
-        return
-    if not isinstance(out, np.ndarray):
-        raise TypeError(f"out must be a numpy array, not {type(out).__name__}")
-    if out.shape != values.shape or out.dtype.newbyteorder("<") != values.dtype.newbyteorder("<"):
-        raise ValueError(
-            f"out is {out.dtype.name}{list(out.shape)}, "
-            f"but values is {values.dtype.name}{list(values.shape)}"
-        )
-    if not out.flags.writeable:
-        raise ValueError("out is read-only")
-
-
-def _name(dtype: np.dtype[Any]) -> str:
-    # Apart from Python's numbers, because their arithmetic differs: numpy's ints wrap.
-    name = f"numpy.{dtype.name}"
-    if dtype.char in "gG":
-        # x86 and Arm give this one name to different formats.
-        name += f"/{np.finfo(dtype).nmant}"
-    return name
-
-
-def _fold(ufunc: np.ufunc, operands: Sequence[Array], target: Array) -> None:
-    # Overflow is the caller's arithmetic, and a warning turned error would end the call.
-    with np.errstate(all="ignore"):
-        if len(operands) == 1:
-            target[...] = operands[0]
-            return
-        ufunc(operands[0], operands[1], out=target)
-        for operand in operands[2:]:
-            ufunc(target, operand, out=target)
-
-
-async def _whole(seat: Seat, call: Call, row: bytes, target: Array, ufunc: np.ufunc) -> None:
-    def fold_rows(joined: bytes) -> Array:
-        table = np.frombuffer(joined, target.dtype).reshape(seat.size, len(target))
-        _fold(ufunc, list(table), target)
-        return target
-
+    row = _whole(values)
     if rows.suits_tree(seat, row):
-        result = await rows.over_tree(seat, call, row, lambda r: fold_rows(r).tobytes(), len(row))
-        target[...] = np.frombuffer(result, target.dtype)
+        total = await rows.over_tree(seat, call, row, conclude, len(row))
+        result.write(0, np.frombuffer(total, values.element.dtype))
     else:
-        fold_rows(await rows.in_one_hop(seat, call, row))
+        joined = await rows.in_one_hop(seat, call, row)
+        _fold_into(result, 0, arithmetic, _split(joined, seat.size, values))
+    return result.owner
 
 
-async def _in_shares(seat: Seat, call: Call, flat: Array, target: Array, ufunc: np.ufunc) -> None:
-    """Block by block: each member combines one share, and sends that to all the others."""
-    block = _SHARE // flat.itemsize * seat.size
-    in_place = np.may_share_memory(flat, target)
+async def reduce_spans(
+    seat: Seat,
+    kind: str,
+    array: Any,
+    op: str,
+    root: int | None,
+    spans: Spans,
+    out: Any,
+    label: Label,
+) -> Any:
+    """`reduce` and `scan`."""
+    values, span = view_of(array, "values"), spans[seat.index]
+    arithmetic = arithmetic_for(op, values.element)
+    call = call_on(seat, kind, label, values, values.shape, root, op)
+    result = result_for(values, values.shape, out) if span else None
+    if _suits_shares(seat, values):
+        await _in_shares(seat, call, values, result, arithmetic, spans)
+    else:
+        joined = await patterns.gather_spans(seat, call, _whole(values), spans)
+        if result is not None:
+            _fold_into(result, 0, arithmetic, _split(joined, span, values))
+    return None if result is None else result.owner
+
+
+async def reduce_scatter(seat: Seat, array: Any, op: str, out: Any, label: Label) -> Any:
+    values = view_of(array, "values")
+    arithmetic, shape = arithmetic_for(op, values.element), row_shape(seat, values, "values")
+    call = call_on(seat, "reduce_scatter", label, values, values.shape, None, op)
+    rounds, count = cut(seat, values, shape), math.prod(shape)
+    result = result_for(values, shape, out)
+    values = values.safe_from(result, seat.index)
     with call:
-        for start in range(0, len(flat), block):
-            length = min(block, len(flat) - start)
-            cuts = [start + length * member // seat.size for member in range(seat.size + 1)]
-            shares = list(itertools.starmap(slice, itertools.pairwise(cuts)))
-            mine = shares[seat.index]
-
-            sends = [(_bytes_of(flat[shares[i]]), (c,)) for i, c in seat.channels.items()]
-            parts = await call.exchange(sends, seat.others)
-            seat.check_lengths(call, parts, seat.others, flat[mine].nbytes)
-            # From the third operand on, `target` has been overwritten before ours is read.
-            own = flat[mine].copy() if in_place and seat.index > 1 else flat[mine]
-            operands = [
-                own if rank == seat.rank else np.frombuffer(parts[rank], flat.dtype)
-                for rank in seat.ranks
-            ]
-            _fold(ufunc, operands, target[mine])
+        for run in rounds:
+            starts = (row * count + run.start for row in range(seat.size))
+            shares = [range(start, start + len(run)) for start in starts]
+            parts, operands = await _trade_shares(seat, call, values, result, shares)
+            _fold_into(result, run.start, arithmetic, operands)
             del operands
-            _recycle(seat, parts)
-
-            parts = await call.exchange(((_bytes_of(target[mine]), seat.others),), seat.others)
-            for index, channel in seat.channels.items():
-                seat.check_lengths(call, parts, (channel,), target[shares[index]].nbytes)
-                target[shares[index]] = np.frombuffer(parts[channel.rank], flat.dtype)
-            _recycle(seat, parts)
+            recycle(seat, parts)
+    return result.owner
 
 
-def _recycle(seat: Seat, parts: dict[int, bytes]) -> None:
-    """Fresh memory for each share would cost more than combining it."""
-    if seat.size > _RECYCLE_UP_TO_MEMBERS:
-        return
-    while parts:
-        rank, payload = parts.popitem()
-        seat.engine.peers[rank].decoder.recycle(payload)
+def _suits_shares(seat: Seat, values: View) -> bool:
+    nbytes = values.memory.nbytes
+    check_size(nbytes, seat.max_payload)
+    return nbytes > (SHARES_ABOVE if seat.size > 2 else PAIR_SHARES_ABOVE)
 
 
-def _bytes_of(share: Array) -> memoryview:
-    return share.view(np.uint8).data
+def _whole(values: View) -> bytes:
+    return values.read(0, values.memory.size).tobytes()
+
+
+def _split(joined: bytes, count: int, values: View) -> list[Array]:
+    table = np.frombuffer(joined, values.element.dtype).reshape(count, values.memory.size)
+    return [table[row] for row in range(count)]
+
+
+def _fold_into(result: View, start: int, arithmetic: Arithmetic, operands: list[Array]) -> Array:
+    window = result.window(start, start + len(operands[0]))
+    total = arithmetic.fold(operands, window)
+    if window is None:
+        result.write(start, total)
+    return total
+
+
+async def _trade_shares(
+    seat: Seat, call: Call, values: View, result: View | None, shares: Sequence[range]
+) -> tuple[dict[int, bytes], list[Array]]:
+    """Send each member its share. Return what came, and this member's operands, which view it."""
+    blocks = [values.read(share.start, share.stop) for share in shares]
+    own = blocks[seat.index]
+    sends = [(payload_of(blocks[index]), (channel,)) for index, channel in seat.channels.items()]
+    parts = await call.exchange(sends, seat.others)
+    seat.check_lengths(call, parts, seat.others, own.nbytes)
+    if seat.index > 1 and result is not None and np.may_share_memory(own, result.memory):
+        own = own.copy()  # The first two operands' total would overwrite it.
+    return parts, [
+        own if rank == seat.rank else np.frombuffer(parts[rank], own.dtype) for rank in seat.ranks
+    ]
+
+
+async def _in_shares(
+    seat: Seat, call: Call, values: View, result: View | None, arithmetic: Arithmetic, spans: Spans
+) -> None:
+    """Run by run: a reduce-scatter, and then each member hands its totals to those that want."""
+    if result is not None:
+        values = values.safe_from(result, seat.index)
+    dtype, span = values.element.dtype, spans[seat.index]
+    wanting = {index: channel for index, channel in seat.channels.items() if spans[index]}
+    is_scan = any(0 < other < seat.size for other in spans)
+
+    def hand_out(start: int, operands: list[Array]) -> Sends:
+        if is_scan:
+            totals = arithmetic.prefixes(operands[: max(spans)])
+            if result is not None:
+                result.write(start, totals[span - 1])
+            return [(payload_of(totals[spans[i] - 1]), (c,)) for i, c in wanting.items()]
+        if result is None:
+            total = arithmetic.fold(operands)
+        else:
+            total = _fold_into(result, start, arithmetic, operands)
+        return [(payload_of(total), [*wanting.values()])]
+
+    with call:
+        for run in cut(seat, values, values.shape, blocks=seat.size):
+            cuts = [run.start + len(run) * member // seat.size for member in range(seat.size + 1)]
+            shares = list(itertools.starmap(range, itertools.pairwise(cuts)))
+            parts, operands = await _trade_shares(seat, call, values, result, shares)
+            sends = hand_out(shares[seat.index].start, operands)
+            del operands
+            recycle(seat, parts)
+
+            parts = await call.exchange(sends, seat.others if span else ())
+            if result is not None:
+                for index, channel in seat.channels.items():
+                    seat.check_lengths(call, parts, (channel,), len(shares[index]) * dtype.itemsize)
+                    result.write(shares[index].start, np.frombuffer(parts[channel.rank], dtype))
+                recycle(seat, parts)

@@ -13,6 +13,9 @@ from .seat import Seat
 
 _COPY_STEP: Final = 2**20
 
+#: For each member, how many members' values its result combines, counted from the first.
+Spans = Sequence[int]
+
 
 def _borrow(seat: Seat, call: Call, buffer: object) -> Payload:
     payload = as_payload(buffer, seat.max_payload)
@@ -92,3 +95,24 @@ async def all_to_all(seat: Seat, call: Call, payloads: object) -> list[bytes]:
         shares = _borrow_each(seat, call, payloads)
         parts = await call.exchange(_one_each(seat, shares), seat.others)
         return await _in_member_order(seat, parts, shares[seat.index])
+
+
+async def gather_spans(seat: Seat, call: Call, row: bytes, spans: Spans) -> bytes:
+    """Return the rows of this member's span, which are of equal length, joined in order."""
+    span, channels = spans[seat.index], seat.channels.items()
+    targets = [channel for index, channel in channels if seat.index < spans[index]]
+    sources = [channel for index, channel in channels if index < span]
+    with call:
+        parts = await call.exchange(((row, targets),), sources)
+        seat.check_lengths(call, parts, sources, len(row))
+    parts[seat.rank] = row
+    return b"".join(parts[rank] for rank in seat.ranks[:span])
+
+
+async def trade_rows(seat: Seat, call: Call, rows: Sequence[bytes]) -> bytes:
+    """Send each member its row, and return those sent here, which are as long, joined in order."""
+    with call:
+        parts = await call.exchange(_one_each(seat, rows), seat.others)
+        seat.check_lengths(call, parts, seat.others, len(rows[seat.index]))
+    parts[seat.rank] = rows[seat.index]
+    return b"".join(parts[rank] for rank in seat.ranks)

@@ -1,5 +1,6 @@
-"""Reductions of Python numbers, as pure encoding around `rows`."""
+"""The operators, and reductions of Python numbers as pure encoding around `rows`."""
 
+import array
 import enum
 import functools
 import math
@@ -7,35 +8,88 @@ import numbers
 import operator
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
 from typing import Any, Final
 
+import attrs
+
 from .._engine.call import Call
-from . import rows
-from .arguments import check_size
+from . import patterns, rows
+from .arguments import Label, as_list, check_size, is_array, is_ordered
+from .patterns import Spans
 from .seat import Seat
 
 
 class Reduce(enum.Enum):
-    """How `all_reduce` combines the members' values, element by element."""
+    """How a reduction combines the members' values, element by element.
+
+    `AND`, `OR` and `XOR` are bitwise, and refuse floats. `MEAN` refuses arrays of ints and
+    bools. On an array of bools, `SUM` is `OR` and `PRODUCT` is `AND`, as in numpy.
+    """
 
     MAX = "MAX"
     MIN = "MIN"
     SUM = "SUM"
+    PRODUCT = "PRODUCT"
+    MEAN = "MEAN"
+    AND = "AND"
+    OR = "OR"
+    XOR = "XOR"
 
 
-def _first_nan_or(choose: Callable[[Sequence[float]], float]) -> Callable[[Sequence[float]], float]:
+Fold = Callable[[Sequence[Any]], Any]
+
+
+@attrs.frozen
+class Operator:
+    """What one member of `Reduce` does, to every kind of value."""
+
+    #: Combine one column of Python ints, or of floats if it takes them.
+    ints: Fold
+    floats: Fold | None
+    #: numpy's name for it, and the kinds of dtype that it takes.
+    ufunc: str
+    array_kinds: str = "biufc"
+    #: Turns a column's total and length into the result, on the member that gets it.
+    finish: Callable[[Any, int], Any] | None = None
+
+    def refusal(self, op: str, what: str) -> TypeError:
+        if self.floats is None:
+            return TypeError(f"Reduce.{op} is bitwise, and cannot combine {what}")
+        return TypeError(f"Reduce.{op} cannot combine {what}; convert it to floats")
+
+
+def _in_order(combine: Callable[[Any, Any], Any]) -> Fold:
+    # For floats, not sum(), whose rounding differs between Python versions.
+    return functools.partial(functools.reduce, combine)
+
+
+def _first_nan_or(choose: Fold) -> Fold:
     return lambda column: next(filter(math.isnan, column), None) or choose(column)
 
 
-_FOLDS: Final[dict[str, dict[str, Callable[[Sequence[Any]], Any]]]] = {
-    "int64": {"MAX": max, "MIN": min, "SUM": sum},
-    "float64": {
-        "MAX": _first_nan_or(max),
-        "MIN": _first_nan_or(min),
-        # Not sum(), whose rounding differs between Python versions.
-        "SUM": functools.partial(functools.reduce, operator.add),
-    },
+def _capped_product(column: Sequence[int]) -> int:
+    return max(-(2**64), min(math.prod(column), 2**64))
+
+
+def _check_product(product: float, _: int) -> float:
+    if type(product) is int and not -(2**63) <= product < 2**63:
+        raise OverflowError("the product of the members' ints does not fit 64 bits; pass floats")
+    return product
+
+
+OPERATORS: Final = {
+    "MAX": Operator(max, _first_nan_or(max), "maximum"),
+    "MIN": Operator(min, _first_nan_or(min), "minimum"),
+    "SUM": Operator(sum, _in_order(operator.add), "add"),
+    "PRODUCT": Operator(
+        _capped_product, _in_order(operator.mul), "multiply", finish=_check_product
+    ),
+    "MEAN": Operator(sum, _in_order(operator.add), "add", "fc", finish=operator.truediv),
+    "AND": Operator(_in_order(operator.and_), None, "bitwise_and", "biu"),
+    "OR": Operator(_in_order(operator.or_), None, "bitwise_or", "biu"),
+    "XOR": Operator(_in_order(operator.xor), None, "bitwise_xor", "biu"),
 }
 _ONE_INT: Final = struct.Struct("<q")
 _CODES: Final = {"int64": "q", "float64": "d"}
@@ -54,12 +108,24 @@ def _plain_number(value: Any) -> int | float:
     if isinstance(value, float):
         return float(value)
     numpy = sys.modules.get("numpy")
-    if numpy is not None and isinstance(value, numpy.bool_ | numpy.float16 | numpy.float32):
-        return int(value) if isinstance(value, numpy.bool_) else float(value)
-    raise TypeError(
-        f"cannot reduce a {type(value).__name__}: pass an int, a float, a list of them, "
-        "or a numpy array"
-    )
+    if numpy is not None and isinstance(value, numpy.generic):
+        if value.dtype.name == "bool":
+            return int(value)
+        if value.dtype.name in ("float16", "bfloat16", "float32"):
+            return float(value)
+    raise TypeError(f"cannot reduce a {type(value).__name__}{_advice(value)}")
+
+
+def _advice(value: object) -> str:
+    if is_array(value):
+        return " inside a list: stack them into one array"
+    if isinstance(value, list | tuple | range):
+        return " inside a list: flatten it, or make a numpy array of it"
+    if isinstance(value, Mapping):
+        return ": pass a list of its values, in the same order on every member"
+    if isinstance(value, Iterator | MappingView | deque | array.array):
+        return ": pass list(...) of it"
+    return ": the values must be an int, a float, a flat list of those, or an array"
 
 
 def encode(values: Sequence[Any]) -> tuple[str, bytes]:
@@ -77,32 +143,85 @@ def encode(values: Sequence[Any]) -> tuple[str, bytes]:
     return dtype, _layout(dtype, len(values)).pack(*values)
 
 
-async def reduce_numbers(
-    seat: Seat, kind: str, values: Any, op: str, label: int | str | None
-) -> Any:
-    """Reduce a number to a number, or a list to a list."""
-    shape: tuple[int, ...] = ()
+def _encode_row(values: Any, op: str) -> tuple[str, tuple[int, ...], bytes]:
+    """The element type, shape and bytes of a number or a list."""
+    is_list = isinstance(values, list | tuple | range)
+    dtype, row = encode(values if is_list else (values,))
+    if dtype == "float64" and OPERATORS[op].floats is None:
+        raise OPERATORS[op].refusal(op, "floats")
+    return dtype, (len(values),) if is_list else (), row
+
+
+async def reduce_numbers(seat: Seat, kind: str, values: Any, op: str, label: Label) -> Any:
+    """Reduce a number to a number, or a list to a list, on every member."""
+    shape: tuple[int, ...]
     if type(values) is int and values.bit_length() < 64:
-        dtype, row = "int64", _ONE_INT.pack(values)
-    elif isinstance(values, list | tuple | range):
-        shape = (len(values),)
-        dtype, row = encode(values)
+        dtype, shape, row = "int64", (), _ONE_INT.pack(values)
     else:
-        dtype, row = encode((values,))
+        dtype, shape, row = _encode_row(values, op)
     check_size(len(row), seat.max_payload)
     call = seat.call(kind, label, None, op, dtype, shape)
     if rows.suits_tree(seat, row):
-        result = await _over_tree(seat, call, row, dtype, op)
-        return result if shape else result[0]
+        return _finish(await _over_tree(seat, call, row, dtype, op), op, seat.size, shape)
     joined = await rows.in_one_hop(seat, call, row)
-    if shape:
-        return _fold_columns(joined, dtype, op, *shape)
-    return _FOLDS[dtype][op](_layout(dtype, seat.size).unpack(joined))
+    if dtype == "int64" and not shape and (how := OPERATORS[op]).finish is None:
+        return how.ints(_layout(dtype, seat.size).unpack(joined))
+    return _combine(joined, dtype, op, seat.size, shape)
+
+
+async def reduce_spans(
+    seat: Seat, kind: str, values: Any, op: str, root: int | None, spans: Spans, label: Label
+) -> Any:
+    """`reduce` and `scan`."""
+    dtype, shape, row = _encode_row(values, op)
+    check_size(len(row), seat.max_payload)
+    call, span = seat.call(kind, label, root, op, dtype, shape), spans[seat.index]
+    if _may_overflow(dtype, op):
+        joined = await rows.in_one_hop(seat, call, row)
+        results = {n: _combine(joined[: n * len(row)], dtype, op, n, shape) for n in {*spans} - {0}}
+        return results.get(span)
+    joined = await patterns.gather_spans(seat, call, row, spans)
+    return _combine(joined, dtype, op, span, shape) if span else None
+
+
+async def reduce_scatter(seat: Seat, values: Any, op: str, label: Label) -> Any:
+    items = as_list(values, "values", seat.size)
+    shapes = {(len(item),) if isinstance(item, list | tuple | range) else () for item in items}
+    if len(shapes) > 1:
+        raise ValueError("values must be a number for each member, or lists of one length")
+    shape: tuple[int, ...] = shapes.pop()
+    dtype, (count, *_), table = _encode_row([n for i in items for n in i] if shape else items, op)
+    check_size(len(table), seat.max_payload)
+    call = seat.call("reduce_scatter", label, None, op, dtype, (seat.size, *shape))
+    if _may_overflow(dtype, op):
+        totals = _combine(await rows.in_one_hop(seat, call, table), dtype, op, seat.size, (count,))
+        width = count // seat.size
+        return totals[seat.index * width :][:width] if shape else totals[seat.index]
+    length = len(table) // seat.size
+    each = [table[member * length : (member + 1) * length] for member in range(seat.size)]
+    return _combine(await patterns.trade_rows(seat, call, each), dtype, op, seat.size, shape)
+
+
+def _may_overflow(dtype: str, op: str) -> bool:
+    """If so, every member works out every result, so that all raise or none does."""
+    return dtype == "int64" and op == "PRODUCT"
+
+
+def _combine(joined: bytes, dtype: str, op: str, members: int, shape: tuple[int, ...]) -> Any:
+    return _finish(_fold_columns(joined, dtype, op, math.prod(shape)), op, members, shape)
 
 
 def _fold_columns(joined: bytes, dtype: str, op: str, count: int) -> list[Any]:
-    fold, flat = _FOLDS[dtype][op], _layout(dtype, len(joined) // 8).unpack(joined)
+    fold = OPERATORS[op].ints if dtype == "int64" else OPERATORS[op].floats
+    assert fold is not None
+    flat = _layout(dtype, len(joined) // 8).unpack(joined)
     return [fold(flat[column::count]) for column in range(count)]
+
+
+def _finish(totals: list[Any], op: str, members: int, shape: tuple[int, ...]) -> Any:
+    if (finish := OPERATORS[op].finish) is not None:
+        totals = [finish(total, members) for total in totals]
+    return totals if shape else totals[0]
 
 
 async def _over_tree(seat: Seat, call: Call, row: bytes, dtype: str, op: str) -> list[Any]:
@@ -128,10 +247,10 @@ def _unpack_result(dtype: str, packed: bytes) -> list[Any]:
     return list(_layout(dtype, len(packed) // 8).unpack(packed))
 
 
-async def gather_ints(seat: Seat, values: Any, label: int | str | None) -> list[list[int]]:
-    if isinstance(values, str | bytes | dict | set) or not hasattr(values, "__iter__"):
+async def gather_ints(seat: Seat, values: Any, label: Label) -> list[list[int]]:
+    if not is_ordered(values):
         raise TypeError(f"values must be a list of ints, not {type(values).__name__}")
-    values = list(values)
+    values = values.tolist() if is_array(values) and hasattr(values, "tolist") else list(values)
     for value in values:
         if not isinstance(value, numbers.Integral):
             raise TypeError(f"values must be ints, and {value!r} is not one")

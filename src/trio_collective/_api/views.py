@@ -1,0 +1,233 @@
+"""Any array as an element type, a shape and memory, and back. Only this module knows of torch.
+
+It is imported only when an array turns up, and it imports no torch: a tensor has done that.
+"""
+
+import functools
+import hashlib
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any, Final
+
+import attrs
+import numpy as np
+
+Array = np.ndarray[Any, np.dtype[Any]]
+Shape = tuple[int, ...]
+
+_LONGEST_NAME: Final = 100
+_DLPACK_CPU: Final = 1
+
+
+@attrs.frozen
+class Element:
+    """An element type, the same for a tensor and for a numpy array of either byte order."""
+
+    name: str
+    #: How it is sent: little-endian, and as unsigned ints where numpy has no such type.
+    dtype: np.dtype[Any]
+    #: numpy's letter for its arithmetic, or "" if it has none.
+    kind: str
+
+
+class View:
+    """An array's elements, numbered in C order, whatever its strides and byte order."""
+
+    __slots__ = ("_flat", "element", "memory", "owner", "shape")
+
+    def __init__(self, owner: Any, element: Element, memory: Array) -> None:
+        #: What the caller passed, or will get.
+        self.owner = owner
+        self.element, self.memory = element, memory
+        self.shape: Shape = memory.shape
+        as_sent = memory.flags.c_contiguous and memory.dtype == element.dtype
+        self._flat = memory.reshape(-1) if as_sent else None
+
+    def __str__(self) -> str:
+        return f"{self.element.name}{list(self.shape)}"
+
+    def window(self, start: int, stop: int) -> Array | None:
+        """These elements' own memory, if it lies just as they are sent."""
+        return None if self._flat is None else self._flat[start:stop]
+
+    def read(self, start: int, stop: int) -> Array:
+        """These elements as they are sent, copied only if they must be."""
+        if self._flat is not None:
+            return self._flat[start:stop]
+        block = np.zeros(stop - start, self.element.dtype)  # A structure's padding is sent too.
+        for piece, part in _pieces(self.memory, start, block):
+            part[...] = piece
+        return block
+
+    def write(self, start: int, block: Array) -> None:
+        if self._flat is not None:
+            self._flat[start : start + len(block)] = block
+            return
+        for piece, part in _pieces(self.memory, start, block):
+            piece[...] = part
+
+    def safe_from(self, result: "View", row: int) -> "View":
+        """These values, copied if filling `result` block by block could spoil an unread one.
+
+        It cannot if one of the two is exactly the other, or the other's row `row`.
+        """
+        ours, theirs = self.memory, result.memory
+        if self.owner is result.owner or not np.may_share_memory(ours, theirs):
+            return self
+        if ours.ndim > theirs.ndim:
+            ours = ours[row, ...]
+        elif ours.ndim < theirs.ndim:
+            theirs = theirs[row, ...]
+        if (ours.ctypes.data, ours.strides) == (theirs.ctypes.data, theirs.strides):
+            return self
+        return View(self.owner, self.element, self.memory.copy())
+
+
+def _pieces(memory: Array, start: int, block: Array) -> Iterator[tuple[Array, Array]]:
+    """Cut `block` into parts, each paired with the piece of `memory` that it stands for."""
+    if memory.ndim <= 1 or not len(block):
+        yield np.atleast_1d(memory).reshape(-1)[start : start + len(block)], block
+        return
+    width = math.prod(memory.shape[1:])
+    while len(block):
+        row, column = divmod(start, width)
+        if column or len(block) < width:
+            taken = min(width - column, len(block))
+            yield from _pieces(memory[row], column, block[:taken])
+        else:
+            rows = memory[row : row + len(block) // width]
+            taken = rows.size
+            yield rows, block[:taken].reshape(rows.shape)
+        start, block = start + taken, block[taken:]
+
+
+def view_of(value: Any, what: str, *, to_write: bool = False) -> View:
+    """Raises `TypeError` for what is no array of plain elements in this host's memory."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return _view_of_tensor(torch, value, what, to_write)
+    memory = value if type(value) is np.ndarray else _as_numpy(value, what)
+    element = _numpy_element(memory.dtype)
+    if memory.dtype.isbuiltin == 2:
+        memory = memory.view(element.dtype.newbyteorder("="))
+    return View(value, element, memory)
+
+
+def view_of_out(out: Any) -> View:
+    """Raises `ValueError` too, for an array that cannot take a result."""
+    view = view_of(out, "out", to_write=True)
+    memory = view.memory
+    if not memory.flags.writeable or isinstance(out, np.generic):
+        raise ValueError("out is read-only")
+    steps = zip(memory.strides, memory.shape, strict=True)
+    if not memory.flags.c_contiguous and any(not step and length > 1 for step, length in steps):
+        raise ValueError("out is expanded or broadcast, so its elements share memory")
+    return view
+
+
+def result_for(values: View, shape: Shape, out: Any) -> View:
+    """Where a result of this shape goes: `out`, or else a new array of the kind of `values`."""
+    if out is None:
+        return view_of(_empty_like(values, shape), "out")
+    result = view_of_out(out)
+    if result.shape != shape or result.element != values.element:
+        raise ValueError(f"out is {result}, but the result is {values.element.name}{list(shape)}")
+    return result
+
+
+def _empty_like(values: View, shape: Shape) -> Any:
+    owner, torch = values.owner, sys.modules.get("torch")
+    if torch is not None and isinstance(owner, torch.Tensor):
+        return torch.empty(shape, dtype=owner.dtype, device="cpu")
+    is_numpy = isinstance(owner, np.ndarray | np.generic)
+    return np.empty(shape, owner.dtype if is_numpy else values.memory.dtype)
+
+
+def _as_numpy(value: Any, what: str) -> Array:
+    masked = sys.modules.get("numpy.ma")
+    if masked is not None and isinstance(value, masked.MaskedArray):
+        raise TypeError(f"{what} is a MaskedArray, whose mask would be lost; use .filled()")
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    name = type(value).__name__
+    if not hasattr(value, "__dlpack_device__") or isinstance(value, type):
+        raise TypeError(f"{what} must be a numpy array, a tensor or a DLPack value, not {name}")
+    if (device := value.__dlpack_device__()[0]) != _DLPACK_CPU:
+        raise TypeError(f"{what} is a {name} on DLPack device {device!r}; copy it to the CPU")
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError) as error:
+        raise TypeError(f"{what} is a {name} that numpy cannot read: {error}") from error
+
+
+@functools.lru_cache(maxsize=256)
+def _numpy_element(dtype: np.dtype[Any]) -> Element:
+    if dtype.hasobject:
+        raise TypeError(f"an array of {dtype} holds Python objects, which are more than bytes")
+    if not dtype.itemsize:
+        raise TypeError(f"the elements of an array of {dtype} have no bytes")
+    if dtype.isbuiltin == 2:  # Another package's, such as ml_dtypes.
+        return _foreign_element(dtype.name, dtype.itemsize)
+    dtype = dtype.newbyteorder("<")
+    name = dtype.name
+    if dtype.char in "gG":
+        # x86 and Arm give this one name to different formats.
+        name += f"/{np.finfo(dtype).nmant}"
+    elif dtype.names is not None:
+        name = _layout(dtype)
+        if len(name.encode()) > _LONGEST_NAME:
+            name = f"{dtype.name}/{hashlib.sha256(name.encode()).hexdigest()[:32]}"
+    return Element(name, dtype, dtype.kind if dtype.kind in "biufc" else "")
+
+
+def _layout(dtype: np.dtype[Any]) -> str:
+    """A structure's fields, spelled alike by every release of numpy."""
+    if dtype.subdtype is not None:
+        return f"{_layout(dtype.base)}{list(dtype.shape)}"
+    if dtype.names is None or dtype.fields is None:
+        return _numpy_element(dtype).name
+    fields = [(name, *dtype.fields[name][:2]) for name in dtype.names]
+    spelled = ",".join(f"{name}:{_layout(field)}@{offset}" for name, field, offset in fields)
+    return f"{dtype.name}({spelled})"
+
+
+def _foreign_element(name: str, itemsize: int) -> Element:
+    return Element(name, np.dtype(f"<u{itemsize}"), "f" if name == "bfloat16" else "")
+
+
+def _view_of_tensor(torch: Any, tensor: Any, what: str, to_write: bool) -> View:
+    if not tensor.is_cpu:
+        raise TypeError(f"{what} is a tensor on {tensor.device}; only CPU tensors can be sent")
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError(f"{what} is a sparse, nested or quantized tensor, and must be a dense one")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or (
+        not tensor.data_ptr() and tensor.numel()
+    ):
+        raise TypeError(f"{what} is a {type(tensor).__name__} with no memory of its own")
+    plain = tensor
+    if tensor.requires_grad:
+        if to_write:
+            raise ValueError(f"{what} requires a gradient; to overwrite it, pass its .detach()")
+        plain = tensor.detach()
+    if tensor.is_conj() or tensor.is_neg():
+        if to_write:
+            raise ValueError(f"{what} is a conjugated or negated view, which cannot be written")
+        plain = plain.resolve_conj().resolve_neg()
+    element, stand_in = _tensor_element(tensor.dtype)
+    if stand_in is not None:
+        plain = plain.view(stand_in)
+    # Through an alias, because `numpy()` forbids a tensor's storage ever to be resized again.
+    memory = torch.from_dlpack(torch.to_dlpack(plain)).numpy()
+    return View(tensor, element, memory if stand_in is None else memory.view(f"u{memory.itemsize}"))
+
+
+@functools.cache
+def _tensor_element(dtype: Any) -> tuple[Element, Any]:
+    """The element type, and torch's ints of the same width if numpy has no such type."""
+    torch = sys.modules["torch"]
+    try:
+        return _numpy_element(torch.empty(0, dtype=dtype, device="cpu").numpy().dtype), None
+    except TypeError:
+        element = _foreign_element(str(dtype).removeprefix("torch."), dtype.itemsize)
+        return element, getattr(torch, f"int{8 * dtype.itemsize}")
