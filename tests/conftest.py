@@ -3,6 +3,11 @@ import os
 import hypothesis
 import pytest
 
+# The tests start hundreds of processes. Compiling the package again, and starting numpy's threads,
+# would be half of what each of them costs.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -31,7 +36,10 @@ def pytest_runtest_setup(item):
 
 def _forbid_skip(report):
     """CI installs every peer and launcher, so there a skip means that a check did not run."""
-    if report.skipped and os.environ.get("TESTS_MUST_NOT_SKIP"):
+    excuse = os.environ.get("TESTS_MAY_LACK")
+    # Only the reason counts: the rest of a skip's report is its file and line.
+    excused = excuse and isinstance(report.longrepr, tuple) and excuse in report.longrepr[2]
+    if report.skipped and os.environ.get("TESTS_MUST_NOT_SKIP") and not excused:
         report.outcome = "failed"
         report.longrepr = f"skipped, with TESTS_MUST_NOT_SKIP set: {report.longrepr}"
     return report
