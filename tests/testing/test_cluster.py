@@ -1,5 +1,6 @@
 import errno
 import sys
+import traceback
 
 import pytest
 import trio
@@ -186,7 +187,36 @@ async def test_the_blocks_exception_stops_the_ranks_and_stays_itself():
             cluster.start(service)
             await cluster.wait_connected()
             raise ZeroDivisionError
-    assert caught.value.__cause__ is None
+    assert caught.value.__cause__ is None and not hasattr(caught.value, "__notes__")
+
+
+@pytest.mark.trio(run=simulated(range(20)))
+@pytest.mark.parametrize("latency", [0, (0, 0.01)], ids=["at once", "with latency"])
+async def test_a_desync_is_shown_with_the_tests_own_connection_error(latency):
+    async def serve():
+        async with join_mesh() as mesh, trio.open_nursery() as nursery:
+            await nursery.start(trio.serve_tcp, trio.aclose_forcefully, 80)
+            await trio.sleep(1)
+            await (mesh.world.barrier() if mesh.rank else mesh.world.all_gather(b""))
+
+    with pytest.raises(OSError) as caught:
+        async with open_cluster(3, network=FakeNetwork(latency=latency)) as cluster:
+            cluster.start(serve)
+            await cluster.wait_connected()
+            await trio.sleep(0.99)
+            while True:
+                async with await trio.open_tcp_stream("rank0", 80):
+                    await trio.sleep(0.002)
+    shown = "".join(traceback.format_exception(caught.value))
+    assert "Desync" in shown and "barrier()" in shown and "rank0:80" in shown
+
+
+async def test_a_failed_assertion_shows_what_the_ranks_died_of():
+    with pytest.raises(AssertionError, match="rank 0 raised KeyError: 'the reason'"):
+        async with open_cluster(1) as cluster:
+            cluster.start(fail, KeyError("the reason"))
+            [outcome] = await cluster.outcomes()
+            assert outcome.value == 7
 
 
 async def test_wait_connected_does_not_wait_for_a_rank_that_failed_to_start():

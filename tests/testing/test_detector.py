@@ -159,6 +159,30 @@ def test_a_thread_that_ends_in_silence_does_not_hide_a_stuck_test(make_clock):
         trio.run(on_a_rank, main, clock=make_clock())
 
 
+async def test_a_thread_that_holds_up_the_verdict_is_named(monkeypatch, caplog):
+    monkeypatch.setattr(_detector, "_PATIENCE_WITH_OLDER_THREADS", -1)
+    named = threading.Event()
+    monkeypatch.setattr(_detector.logger, "filters", [lambda record: named.set() or True])
+
+    async def main():
+        threading.Thread(target=named.wait, args=[30], name="dawdler").start()
+        await wait_in_vain()
+
+    with pytest.raises(RuntimeError, match="can never finish"):
+        await on_a_rank(main)
+    [message] = caplog.messages
+    assert "only these threads can wake one" in message and "'dawdler'" in message
+
+
+async def test_an_idle_worker_of_trios_does_not_hold_up_the_verdict(monkeypatch):
+    worker = await trio.to_thread.run_sync(threading.current_thread)
+    monkeypatch.setattr(_detector, "_PATIENCE_WITH_OLDER_THREADS", 60)
+    monkeypatch.setattr(threading, "enumerate", lambda: [worker])
+    with pytest.raises(RuntimeError, match="can never finish"):
+        await on_a_rank(wait_in_vain)
+    assert worker.is_alive()
+
+
 async def test_an_older_thread_only_delays_the_verdict(monkeypatch):
     monkeypatch.setattr(_detector, "_PATIENCE_WITH_OLDER_THREADS", A_MOMENT)
     release = threading.Event()

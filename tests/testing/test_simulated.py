@@ -1,4 +1,5 @@
 import functools
+import logging
 import os
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import pytest
 import trio
 import trio.testing
 
-from trio_collective.testing import FakeNetwork, simulated
+from trio_collective.testing import FakeNetwork, run_ranks, simulated
 from trio_collective.testing._simulated import current_seed
 
 from . import traced
@@ -93,6 +94,30 @@ def test_the_first_failure_ends_the_runs_and_names_its_seed(monkeypatch):
     monkeypatch.setenv("TRIO_COLLECTIVE_SEED", "77")
     simulated(range(10))(main)
     assert ran == [0, 1, 2, 3, 77]
+
+
+def test_the_failing_seeds_log_stands_apart(caplog):
+    async def main(mesh):
+        await trio.sleep(2 + mesh.rank)
+        logging.getLogger("service").warning("in run %d", current_seed.get())
+        assert (current_seed.get(), mesh.rank) != (17, 1)
+
+    factory = logging.getLogRecordFactory()
+    with pytest.raises(AssertionError) as caught:
+        simulated(range(15, 20))(run_ranks, 2, main)
+    assert caught.value.__notes__[-2].splitlines() == [
+        "the log of seed 17 alone:",
+        "  2.000 s rank0 WARNING in run 17",
+        "  3.000 s rank1 WARNING in run 17",
+    ]
+    assert len(caplog.messages) == 6 and logging.getLogRecordFactory() is factory
+
+
+def test_a_clock_that_cannot_be_rewound_is_named(monkeypatch):
+    clock = trio.testing.MockClock(autojump_threshold=0)
+    monkeypatch.setattr(trio.testing.MockClock, "__init__", lambda self: None)
+    with pytest.raises(RuntimeError, match="cannot rewind the MockClock of trio"):
+        simulated([1, 2])(order_of_tasks, clock=clock)
 
 
 def test_the_scheduler_is_left_as_it_was_found():

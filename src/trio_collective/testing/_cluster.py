@@ -1,5 +1,6 @@
 """A launcher in this process, for code that calls `join_mesh()`."""
 
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -10,6 +11,7 @@ import attrs
 import trio
 
 from .._connect.launchers import environment
+from .._text import printable
 from ._hooks import running_as
 from ._job import Job, Life, blame, open_job
 from ._network import FakeNetwork
@@ -55,7 +57,12 @@ class Cluster:
         *args: *Args,
         ranks: Iterable[int] | None = None,
     ) -> None:
-        """Start ``main(*args)`` on the given ranks, by default on all. None may be running."""
+        """Start ``main(*args)`` on the given ranks, by default on all.
+
+        Raises:
+          RuntimeError: One of them is running.
+          ValueError: One is not in the cluster, or is given twice.
+        """
         if not callable(main):
             raise TypeError(f"main must be an async function, not {main!r}")
         if ranks is not None and not isinstance(ranks, Iterable):
@@ -76,6 +83,9 @@ class Cluster:
 
         Its host closes its sockets, and its tasks are cancelled. Their ``except`` and ``finally``
         blocks do run, but cannot reach the network.
+
+        Raises:
+          RuntimeError: The rank was never started.
         """
         self._latest(rank).crash()
         self._job.notify()
@@ -101,7 +111,11 @@ class Cluster:
         return f"{self._job.hosts[rank].name}:{_SERVICE_PORT}"
 
     def restart(self, rank: int) -> None:
-        """Start a rank again as it was last started, after crashing it if it is running."""
+        """Start a rank again as it was last started, after crashing it if it is running.
+
+        Raises:
+          RuntimeError: The rank was never started.
+        """
         self.crash(rank)
         self._job.start(rank, self._mains[rank])
 
@@ -198,10 +212,9 @@ async def open_cluster(size: int, *, network: FakeNetwork | None = None) -> Asyn
                 yield cluster
     except BaseException as error:
         unseen = cluster._unseen_failures() if cluster is not None else []
-        own = [life for life in unseen if life.failed_by_itself]
         # A cancel scope would swallow its Cancelled, and with it any word of the failure.
-        if not (own and isinstance(error, trio.Cancelled)):
-            _mention(own, error)
+        if not (isinstance(error, trio.Cancelled) and any(f.failed_by_itself for f in unseen)):
+            _mention(cluster._job.failures if cluster is not None else [], unseen, error)
             raise
     finally:
         if cluster is not None:
@@ -212,12 +225,21 @@ async def open_cluster(size: int, *, network: FakeNetwork | None = None) -> Asyn
         raise failure
 
 
-def _mention(failures: list[Life], error: BaseException) -> None:
+def _mention(failures: list[Life], unseen: list[Life], error: BaseException) -> None:
     """Show, with the block's own exception, the ranks' failures that may explain it."""
-    for life in failures:
+    # A rank that failed only because the block's end cancelled its peers explains nothing.
+    telling = [life for life in failures if life.failed_by_itself or not life.stopped_in_health]
+    for life in telling:
         error.add_note(f"{life.name} {life.describe()[0]}")
-    if failures and error.__cause__ is None and error is not failures[0].error:
-        error.__cause__ = failures[0].error
+    candidates = [life for life in telling if life in unseen]
+    first = min(candidates, key=lambda life: not life.failed_by_itself, default=None)
+    if first is None or first.error is error or first.error is error.__cause__:
+        return
+    if error.__cause__ is None:
+        error.__cause__ = first.error
+    else:
+        story = "".join(traceback.format_exception(first.error))
+        error.add_note(f"{first.name} in full:\n{printable(story, keep_newlines=True)}")
 
 
 async def _wait_any(events: list[trio.Event]) -> None:

@@ -5,26 +5,30 @@ jumping, and a task with a timer would keep it jumping for ever.
 """
 
 import inspect
+import linecache
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from types import CodeType, FrameType
 
 import attrs
 import trio
 import trio.testing
 
 from .._engine.hooks import Observed
-from ._waits import walk_tasks
 
 logger = logging.getLogger("trio_collective.testing")
 
 # A thread that was there before the block is most likely the test runner's, but may be the test's.
 _PATIENCE_WITH_OLDER_THREADS = 2.0
 _THREAD_POLL_INTERVAL = 0.1
-_WAIT_ALL_TASKS_BLOCKED = inspect.unwrap(trio.testing.wait_all_tasks_blocked).__code__
+# Were trio to rename them, its idle workers would only be waited for, and named in the log.
+_IDLE_WORKER = "Trio thread "
+_PLUMBING = frozenset({"trio", "trio_collective", "pytest_trio", "contextlib"})
 
 
 @attrs.define(eq=False)
@@ -50,6 +54,8 @@ class _Detector(trio.abc.Instrument):
         self._older_threads = threading.enumerate()
         self._still_since: float | None = None
         self._alarm: threading.Timer | None = None
+        self._named_threads = False
+        self._idleness_code = _code_of_waiting_for_idleness()
 
     def before_io_wait(self, timeout: float) -> None:
         if self._trio_can_go_on():
@@ -71,7 +77,7 @@ class _Detector(trio.abc.Instrument):
             or _io_waits(statistics) > 1  # One is trio's own, on its wakeup descriptor.
             or (statistics.seconds_to_next_deadline < math.inf and self._deadline_will_wake())
             or trio.testing.active_thread_count()
-            or _some_task_waits_for_idleness()
+            or _some_task_awaits(self._idleness_code)
         )
 
     def _deadline_will_wake(self) -> bool:
@@ -97,7 +103,7 @@ class _Detector(trio.abc.Instrument):
             thread
             for thread in threading.enumerate()
             if thread not in (threading.current_thread(), self._alarm)
-            and not thread.name.startswith("Trio thread ")  # A worker with no job.
+            and not thread.name.startswith(_IDLE_WORKER)
         ]
         if not threads:
             return False
@@ -106,6 +112,10 @@ class _Detector(trio.abc.Instrument):
         out_of_patience = time.monotonic() - self._still_since > _PATIENCE_WITH_OLDER_THREADS
         if out_of_patience and all(thread in self._older_threads for thread in threads):
             return False
+        if out_of_patience and not self._named_threads:
+            self._named_threads = True
+            names = ", ".join(repr(thread.name) for thread in threads)
+            logger.warning("every task is waiting, and only these threads can wake one: %s", names)
         # A thread can end without waking the loop, so arrange to look again.
         if self._alarm is None or self._alarm.finished.is_set():
             self.stop_alarm()
@@ -141,12 +151,26 @@ def _io_waits(statistics: trio.lowlevel.RunStatistics) -> int:
     return sum(count for count in fields.values() if isinstance(count, int))
 
 
-def _some_task_waits_for_idleness() -> bool:
+def _code_of_waiting_for_idleness() -> CodeType:
+    """What is on the stack of a task in `wait_all_tasks_blocked`, which no statistic counts."""
+    call = trio.testing.wait_all_tasks_blocked()
+    if not inspect.iscoroutine(call):
+        raise unsupported_trio("recognise the wait_all_tasks_blocked")
+    call.close()
+    return call.cr_code
+
+
+def unsupported_trio(action: str) -> RuntimeError:
+    return RuntimeError(
+        f"trio_collective.testing cannot {action} of trio {trio.__version__}; "
+        "use an older trio, or a newer trio-collective"
+    )
+
+
+def _some_task_awaits(code: CodeType) -> bool:
     root = trio.lowlevel.current_root_task()
     return root is None or any(
-        frame.f_code is _WAIT_ALL_TASKS_BLOCKED
-        for task in walk_tasks(root)
-        for frame, _ in task.iter_await_frames()
+        frame.f_code is code for task in _walk_tasks(root) for frame, _ in task.iter_await_frames()
     )
 
 
@@ -171,3 +195,33 @@ def watching(watch: Watch) -> Iterator[None]:
             detector.stop_alarm()
             with suppress(KeyError):  # trio removes an instrument that was interrupted.
                 trio.lowlevel.remove_instrument(detector)
+
+
+def _walk_tasks(
+    task: trio.lowlevel.Task, skip: Container[trio.lowlevel.Task] = ()
+) -> Iterator[trio.lowlevel.Task]:
+    """Yield a task and its descendants, in no fixed order."""
+    if task not in skip:
+        yield task
+        for nursery in task.child_nurseries:
+            for child in nursery.child_tasks:
+                yield from _walk_tasks(child, skip)
+
+
+def waiting_lines(task: trio.lowlevel.Task, skip: Container[trio.lowlevel.Task] = ()) -> list[str]:
+    """Give the innermost line of user code for a task and each of its descendants."""
+    places: Counter[str] = Counter()
+    for each in _walk_tasks(task, skip):
+        if frames := [entry for entry in each.iter_await_frames() if _is_users(entry[0])]:
+            frame, line = frames[-1]
+            path = frame.f_code.co_filename
+            source = linecache.getline(path, line).strip()
+            places[f"{path}:{line} in {frame.f_code.co_name}: {source}"] += 1
+    return [
+        f"at {place}" if count == 1 else f"{count} tasks at {place}"
+        for place, count in sorted(places.items())
+    ]
+
+
+def _is_users(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING

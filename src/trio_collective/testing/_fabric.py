@@ -1,4 +1,4 @@
-"""The state of a fake network during one trio run: hosts, ports, processes and routes."""
+"""The state of a fake network during one trio run: hosts, ports, processes and hops."""
 
 import errno
 import itertools
@@ -7,8 +7,8 @@ from typing import Protocol
 
 import attrs
 
-from ._route import Medium, Route
-from ._tcp import Address, Door, os_error
+from ._medium import Hop, Medium
+from ._tcp import Door, SocketAddress, os_error
 
 ANY = "0.0.0.0"
 LOOPBACK = "127.0.0.1"
@@ -51,7 +51,7 @@ class Host:
                 return port
         raise os_error(errno.EADDRINUSE)
 
-    def check_free(self, sock: Socket, address: Address) -> None:
+    def check_free(self, sock: Socket, address: SocketAddress) -> None:
         """Raise unless `sock` may bind to `address`, or listen on it."""
         ip, port = address
         for other, other_ip in self._ports.get(port, {}).items():
@@ -59,7 +59,7 @@ class Host:
             if overlaps and (other.listening or not (sock.reuses_address and other.reuses_address)):
                 raise os_error(errno.EADDRINUSE)
 
-    def occupy(self, sock: Socket, address: Address) -> None:
+    def occupy(self, sock: Socket, address: SocketAddress) -> None:
         self._ports.setdefault(address[1], {})[sock] = address[0]
 
     def vacate(self, sock: Socket, port: int) -> None:
@@ -67,7 +67,7 @@ class Host:
         if not self._ports[port]:
             del self._ports[port]
 
-    def find_listener(self, address: Address) -> Socket | None:
+    def find_listener(self, address: SocketAddress) -> Socket | None:
         ip, port = address
         for sock, bound_ip in self._ports.get(port, {}).items():
             if sock.listening and bound_ip in (ip, ANY):
@@ -101,7 +101,7 @@ class Fabric:
         self.users = 0
         #: Hosts by name, and by address.
         self.hosts: dict[str, Host] = {}
-        self._routes: dict[tuple[Host, Host], Route] = {}
+        self._hops: dict[tuple[Host, Host], Hop] = {}
         self._cuts: dict[tuple[Host, Host], None] = {}
         self._pids = itertools.count(_FIRST_PID)
 
@@ -119,11 +119,11 @@ class Fabric:
     def spawn(self, host: Host) -> Process:
         return Process(self, host, next(self._pids))
 
-    def route(self, source: Host, target: Host) -> Route:
-        if (source, target) not in self._routes:
+    def hop(self, source: Host, target: Host) -> Hop:
+        if (source, target) not in self._hops:
             slow = source is not target and self.medium.latency[1] > 0
-            self._routes[source, target] = Route(self.medium, slow)
-        return self._routes[source, target]
+            self._hops[source, target] = Hop(self.medium, slow)
+        return self._hops[source, target]
 
     @property
     def partitioned(self) -> bool:
@@ -137,11 +137,11 @@ class Fabric:
 
     def _set_cut(self, pairs: list[tuple[Host, Host]], cut: bool) -> None:
         for pair in pairs:
-            self.route(*pair).cut = cut
+            self.hop(*pair).cut = cut
             if cut:
                 self._cuts[pair] = None
             else:
                 del self._cuts[pair]
         for source, target in pairs:
-            self.route(source, target).notify()
-            self.route(target, source).notify()
+            self.hop(source, target).notify()
+            self.hop(target, source).notify()

@@ -3,7 +3,7 @@
 import traceback
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 
 import attrs
 import trio
@@ -11,12 +11,11 @@ import trio
 from .._engine.hooks import Observed, identity, observer
 from .._errors import CollectiveError
 from .._text import name_ranks, printable
-from ._detector import Watch, logger, watching
+from ._detector import Watch, logger, waiting_lines, watching
 from ._fabric import Fabric, Process
 from ._hooks import running_as
 from ._network import FakeNetwork, attach
 from ._signals import RankSignals, rank_signals, signals_intercepted
-from ._waits import waiting_lines
 
 
 @attrs.define(eq=False)
@@ -32,6 +31,8 @@ class Life:
     meshes: list[Observed] = attrs.Factory(list)
     signals: RankSignals = attrs.Factory(lambda self: RankSignals(self.crash), takes_self=True)
     ever_connected: bool = False
+    #: Whether all was well with its meshes when the job cancelled it.
+    stopped_in_health: bool = False
     ended: bool = False
     crashed: bool = False
     value: object = None
@@ -70,6 +71,8 @@ class Life:
 
 
 class Job:
+    """The ranks of one block. Each runs shielded, and ends by itself, by a crash, or by `stop`."""
+
     def __init__(self, size: int, fabric: Fabric, nursery: trio.Nursery) -> None:
         self.fabric = fabric
         self.hosts = [fabric.rank_host(rank) for rank in range(size)]
@@ -82,6 +85,8 @@ class Job:
         self.changed = trio.Event()
         self.watch = Watch(self.describe, self._meshes, lambda: fabric.medium.timers.pending)
         self.leaks: list[str] = []
+        #: Cancels the daemons, when every rank has ended.
+        self.daemons = ExitStack()
         self._nursery = nursery
         self._owner = trio.lowlevel.current_task()
         self._unended: dict[Life, None] = {}
@@ -95,6 +100,17 @@ class Job:
         self.latest[rank] = life
         self._unended[life] = None
 
+    def start_daemon(self, main: Callable[[], Awaitable[object]]) -> None:
+        """Run something that the ranks need until the last has ended, even if cancelled."""
+        scope = trio.CancelScope(shield=True)
+        self.daemons.callback(scope.cancel)
+
+        async def run() -> None:
+            with scope:
+                await main()
+
+        self._nursery.start_soon(run, name=main)
+
     def notify(self) -> None:
         self.changed.set()
         self.changed = trio.Event()
@@ -105,6 +121,8 @@ class Job:
             await self.changed.wait()
 
     async def stop(self) -> None:
+        for life in self._unended:
+            life.stopped_in_health = not any(mesh.closed for mesh in life.meshes)
         with trio.CancelScope(shield=True):
             while self._unended:
                 for life in self._unended:
@@ -187,7 +205,7 @@ async def open_job(size: int, network: FakeNetwork | None) -> AsyncIterator[Job]
     failure: BaseException | None = None
     async with attach(network) as fabric, trio.open_nursery() as nursery:
         job = Job(size, fabric, nursery)
-        with watching(job.watch), signals_intercepted():
+        with watching(job.watch), signals_intercepted(), job.daemons:
             try:
                 with job.watch.scope:
                     yield job

@@ -10,7 +10,7 @@ import trio
 
 from ._fabric import Fabric
 from ._hooks import hooks_installed
-from ._route import Medium
+from ._medium import Medium
 from ._simulated import current_seed
 
 
@@ -53,6 +53,9 @@ class FakeNetwork:
         """Hold back all that the ranks `a` send to the ranks `b`, and the reverse unless `one_way`.
 
         Nothing is lost unless a socket's keepalive runs out before `heal`.
+
+        Raises:
+          ValueError: A side is empty, or a rank is on both.
         """
         senders, receivers = _side(a), _side(b)
         if both := [rank for rank in senders if rank in receivers]:

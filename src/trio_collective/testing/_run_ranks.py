@@ -1,34 +1,44 @@
 """One function on every rank of a mesh, in this process."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
 from functools import partial
-from typing import Any, TypeVar, TypeVarTuple, cast
+from typing import TypeVar, TypeVarTuple, cast
 
 import trio
 
 from .._api.mesh import Mesh
 from .._connect.listener import Listener
-from .._open import open_mesh
+from .._open import open_mesh, wrap_streams
 from .._settings import Settings
+from ._datagrams import DatagramStreams, TrioFakeNet, enabled
+from ._hooks import current_process
 from ._job import Job, blame, open_job
 from ._network import FakeNetwork
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
+#: Given a rank, and run in it, makes ready the block of its mesh.
+_Prepare = Callable[[int], Awaitable[AbstractAsyncContextManager[Mesh]]]
+
 
 async def run_ranks(
     size: int,
     fn: Callable[[Mesh, *Args], Awaitable[T]],
     *args: *Args,
-    network: FakeNetwork | None = None,
+    network: FakeNetwork | TrioFakeNet | None = None,
     settings: Settings | None = None,
 ) -> list[T]:
     """Run ``fn(mesh, *args)`` on each of `size` ranks, and return the results in rank order.
 
-    The ranks connect over `network`, by default a new `FakeNetwork`. A rank's failure reaches the
-    others through the mesh, as it would between processes, and the call ends when they all have.
-    Cancelling it logs what each rank was waiting in, and cancels them.
+    The ranks connect over `network`, by default a new `FakeNetwork`. It may also be trio's own
+    ``FakeNet``, which is enabled for the call; there a rank's packets come from port 10000 plus
+    its rank.
+
+    A rank's failure reaches the others through the mesh, as it would between processes, and the
+    call ends when they all have. Cancelling it logs what each rank was waiting in, and cancels
+    them.
 
     Raises:
       BaseException: The first exception that is a rank's own, as itself, with a note that names
@@ -38,35 +48,32 @@ async def run_ranks(
     __tracebackhide__ = True
     if not callable(fn):
         raise TypeError(f"fn must be an async function, not {fn!r}")
-    addresses: dict[int, Any] = {}
-    all_bound = trio.Event()
+    if isinstance(network, type) or not isinstance(network, FakeNetwork | TrioFakeNet | None):
+        raise TypeError(f"network must be a FakeNetwork(), a FakeNet() or None, not {network!r}")
+    if not isinstance(settings, Settings | None):
+        raise TypeError(f"settings must be a Settings, not {type(settings).__name__}")
     # A rank ends only after its mesh has wound down, so the first to raise may not end first.
     raised: dict[int, int] = {}
 
-    async def main(rank: int, ip: str) -> T:
+    async def main(rank: int, prepare: _Prepare) -> T:
         __tracebackhide__ = True
-        listener = await Listener.bind(ip)
-        try:
-            addresses[rank] = listener.address
-            if len(addresses) == size:
-                all_bound.set()
-            await all_bound.wait()
-        except BaseException:
-            listener.close()
-            raise
-        in_order = [addresses[peer] for peer in range(size)]
-        async with open_mesh(rank, listener, in_order, settings=settings) as mesh:
+        async with await prepare(rank) as mesh:
             try:
                 return await fn(mesh, *args)
             except BaseException:
                 raised[rank] = len(raised)
                 raise
 
+    trios, ours = (network, None) if isinstance(network, TrioFakeNet) else (None, network)
     job: Job | None = None
     try:
-        async with open_job(size, network) as job:
-            for rank, host in enumerate(job.hosts):
-                job.start(rank, partial(main, rank, host.ip))
+        with enabled(trios) if trios else nullcontext(), ExitStack() as sockets:
+            async with open_job(size, ours) as job:
+                prepare = (
+                    _over_datagrams(job, settings, sockets) if trios else _over_tcp(job, settings)
+                )
+                for rank in range(size):
+                    job.start(rank, partial(main, rank, prepare))
     except (trio.Cancelled, RuntimeError):
         # A rank's own exception is the likely reason that the others never ended.
         if job is None or not any(life.failed_by_itself for life in job.failures):
@@ -78,3 +85,33 @@ async def run_ranks(
             error.add_note(job.watch.report)
         raise error
     return [cast(T, life.value) for life in job.lives]
+
+
+def _over_tcp(job: Job, settings: Settings | None) -> _Prepare:
+    addresses: dict[int, str] = {}
+    all_bound = trio.Event()
+
+    async def prepare(rank: int) -> AbstractAsyncContextManager[Mesh]:
+        listener = await Listener.bind(job.hosts[rank].ip)
+        try:
+            addresses[rank] = listener.address
+            if len(addresses) == len(job.hosts):
+                all_bound.set()
+            await all_bound.wait()
+        except BaseException:
+            listener.close()
+            raise
+        in_order = [addresses[peer] for peer in sorted(addresses)]
+        return open_mesh(rank, listener, in_order, settings=settings)
+
+    return prepare
+
+
+def _over_datagrams(job: Job, settings: Settings | None, sockets: ExitStack) -> _Prepare:
+    streams = DatagramStreams(job, (settings or Settings()).liveness, sockets)
+
+    async def prepare(rank: int) -> AbstractAsyncContextManager[Mesh]:
+        current_process.set(None)  # Its sockets then come from what was enabled before the job.
+        return wrap_streams(rank, await streams.open(rank), settings=settings)
+
+    return prepare

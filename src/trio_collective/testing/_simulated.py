@@ -2,24 +2,27 @@
 
 import functools
 import importlib
+import logging
 import os
 import random
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 import trio
 import trio.testing
 
-from .._engine.hooks import Observed, observer
-from ._detector import Watch, watching
-from ._waits import waiting_lines
+from .._engine.hooks import Observed, identity, observer
+from .._text import printable
+from ._detector import Watch, unsupported_trio, waiting_lines, watching
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _SEED_VARIABLE = "TRIO_COLLECTIVE_SEED"
+_LOG_LINES_KEPT = 100
 
 #: The seed of the enclosing `simulated` run.
 current_seed: ContextVar[int] = ContextVar("current_seed", default=0)
@@ -40,11 +43,16 @@ def simulated(seeds: Iterable[int]) -> _Run:
 
     Each run has a virtual clock that jumps whenever all tasks wait. The seed decides the order in
     which tasks run, and the luck of every `FakeNetwork` that has no seed of its own. The first
-    failure is raised with a note that names its seed; otherwise the last run's result is returned.
+    failure is raised, with notes that name its seed and give that seed's log; otherwise the last
+    run's result is returned.
     If ``TRIO_COLLECTIVE_SEED`` is set in the environment, only that seed is run.
 
     Use it as ``@pytest.mark.trio(run=simulated(range(100)))``, or call it:
-    ``simulated(range(100))(async_fn, *args)``.
+    ``simulated(range(100))(async_fn, *args)``. Under Hypothesis's ``@given`` you must call it,
+    because there pytest-trio ignores the mark's ``run``.
+
+    Raises:
+      TypeError, ValueError: `seeds` is not a collection of ints, or is empty.
     """
     if not isinstance(seeds, Iterable):
         raise TypeError(f"seeds must be ints, such as range(100) or [7], not {seeds!r}")
@@ -63,21 +71,21 @@ def simulated(seeds: Iterable[int]) -> _Run:
     ) -> T:
         __tracebackhide__ = True
         _refuse_trio_fixtures(async_fn)
-        if clock is None:
-            clock = trio.testing.MockClock(autojump_threshold=0)
-        if not isinstance(clock, trio.testing.MockClock):
+        if not isinstance(clock, trio.testing.MockClock | None):
             raise TypeError(f"a simulated run needs a trio.testing.MockClock, not {clock!r}")
-        rate, threshold = clock.rate, clock.autojump_threshold
+        clocks = _clocks(clock)
         for seed in _seed_to_replay() or chosen:
-            # The test may hold this very clock, so it is rewound and not replaced.
-            trio.testing.MockClock.__init__(clock, rate, threshold)
+            clock, log = next(clocks), deque[str](maxlen=_LOG_LINES_KEPT)
             token = current_seed.set(seed)
             try:
-                with _seeded_scheduler(seed):
+                with _seeded_scheduler(seed), _copying_log(log, clock):
                     result = trio.run(
                         _watched, lambda: async_fn(*args), clock=clock, instruments=instruments
                     )
             except BaseException as error:
+                if log:
+                    title = "the end of the log" if len(log) == log.maxlen else "the log"
+                    error.add_note("\n  ".join([f"{title} of seed {seed} alone:", *log]))
                 error.add_note(f"with seed {seed}; to replay it, set {_SEED_VARIABLE}={seed}")
                 raise
             finally:
@@ -85,6 +93,39 @@ def simulated(seeds: Iterable[int]) -> _Run:
         return result
 
     return run
+
+
+def _clocks(given: trio.testing.MockClock | None) -> Iterator[trio.testing.MockClock]:
+    """A clock at zero for each seed. The test may hold the given one, so that one is rewound."""
+    while given is None:
+        yield trio.testing.MockClock(autojump_threshold=0)
+    rate, threshold = given.rate, given.autojump_threshold
+    while True:
+        trio.testing.MockClock.__init__(given)  # `jump` goes only forwards.
+        if given.current_time() != 0:
+            raise unsupported_trio("rewind the MockClock")
+        given.rate, given.autojump_threshold = rate, threshold
+        yield given
+
+
+@contextmanager
+def _copying_log(lines: deque[str], clock: trio.abc.Clock) -> Iterator[None]:
+    """Copy what is logged. A handler would do, but it would silence `logging.basicConfig`."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_and_copy(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        host, _ = identity.get() or ("test", 0)
+        with suppress(Exception):  # A message that cannot be formatted is its handler's to report.
+            text = printable(record.getMessage(), keep_newlines=True).replace("\n", "\n    ")
+            lines.append(f"{clock.current_time():.3f} s {host} {record.levelname} {text}")
+        return record
+
+    logging.setLogRecordFactory(make_and_copy)
+    try:
+        yield
+    finally:
+        logging.setLogRecordFactory(make_record)
 
 
 async def _watched(main: Callable[[], Awaitable[T]]) -> T:
@@ -141,10 +182,7 @@ def _seeded_scheduler(seed: int) -> Iterator[None]:
         generator: random.Random = scheduler._r
         state, was_deterministic = generator.getstate(), scheduler._ALLOW_DETERMINISTIC_SCHEDULING
     except (ImportError, AttributeError) as error:
-        raise RuntimeError(
-            f"simulated() cannot seed the scheduler of trio {trio.__version__}; "
-            "use an older trio, or a newer trio-collective"
-        ) from error
+        raise unsupported_trio("seed the scheduler") from error
     generator.seed(f"scheduler {seed}")
     scheduler._ALLOW_DETERMINISTIC_SCHEDULING = True
     try:

@@ -14,9 +14,7 @@ import trio
 
 from .._engine.inline import InlineSocket
 from ._fabric import ANY, LOOPBACK, Process, is_loopback
-from ._options import Options
-from ._tcp import Address, Endpoint, os_error
-from ._waiter import Waiter
+from ._tcp import Endpoint, SocketAddress, SocketOptions, Waiter, os_error
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -32,13 +30,13 @@ _FILENO = 2**31 - 1
 class FakeSocket(trio.socket.SocketType, InlineSocket):
     """An IPv4 TCP socket. Once its process has ended, it behaves as closed."""
 
-    def __init__(self, process: Process, options: Options | None = None) -> None:
+    def __init__(self, process: Process, options: SocketOptions | None = None) -> None:
         if not process.alive:
             raise OSError(errno.ENETDOWN, f"this process on {process.host.name} has ended")
         process.sockets[self] = None
         self._process = process
-        self._options = options or Options()
-        self._bound: Address | None = None
+        self._options = options or SocketOptions()
+        self._bound: SocketAddress | None = None
         self._endpoint: Endpoint | None = None
         self._backlog: deque[Endpoint] | None = None
         self._acceptor = Waiter()
@@ -84,11 +82,11 @@ class FakeSocket(trio.socket.SocketType, InlineSocket):
     def fileno(self) -> int:
         return -1 if self._closed else _FILENO
 
-    def getsockname(self) -> Address:
+    def getsockname(self) -> SocketAddress:
         self._check_open()
         return self._endpoint.local if self._endpoint else self._bound or (ANY, 0)
 
-    def getpeername(self) -> Address:
+    def getpeername(self) -> SocketAddress:
         return self._connected_endpoint().remote
 
     def setsockopt(
@@ -146,10 +144,10 @@ class FakeSocket(trio.socket.SocketType, InlineSocket):
         self._backlog.append(endpoint)
         self._acceptor.wake()
 
-    async def accept(self) -> tuple[FakeSocket, Address]:
+    async def accept(self) -> tuple[FakeSocket, SocketAddress]:
         return await self._retry(self.wait_readable, self._accept_nowait)
 
-    def _accept_nowait(self) -> tuple[FakeSocket, Address]:
+    def _accept_nowait(self) -> tuple[FakeSocket, SocketAddress]:
         self._check_open()
         if not self._backlog:
             raise os_error(errno.EAGAIN if self.listening else errno.EINVAL)
@@ -189,7 +187,7 @@ class FakeSocket(trio.socket.SocketType, InlineSocket):
         elif is_loopback(local_ip) and there is not here:
             raise os_error(errno.EINVAL)
         self._endpoint = endpoint = Endpoint(
-            (local_ip, local_port), (ip, port), fabric.route(here, there), fabric.route(there, here)
+            (local_ip, local_port), (ip, port), fabric.hop(here, there), fabric.hop(there, here)
         )
         endpoint.set_keepalive(self._options.keepalive)
         endpoint.dial(there.find_listener)
@@ -305,7 +303,7 @@ class FakeSocket(trio.socket.SocketType, InlineSocket):
             raise os_error(errno.ENOTCONN)
         return self._endpoint
 
-    def _occupy(self, ip: str, port: int) -> Address:
+    def _occupy(self, ip: str, port: int) -> SocketAddress:
         self._bound = (ip, port or self._process.host.unused_port())
         self._process.host.occupy(self, self._bound)
         return self._bound
@@ -334,7 +332,7 @@ class FakeSocket(trio.socket.SocketType, InlineSocket):
                 pass
 
 
-async def _resolve(address: object) -> Address:
+async def _resolve(address: object) -> SocketAddress:
     if not isinstance(address, tuple) or len(address) != 2:
         raise ValueError("address should be a (host, port) tuple")
     host, port = address

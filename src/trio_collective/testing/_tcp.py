@@ -2,7 +2,7 @@
 
 Invariants:
 
-- Segments arrive in the order sent. A cut route holds them, and an abort drops only the last
+- Segments arrive in the order sent. A cut hop holds them, and an abort drops only the last
   ones, so a stream never has a gap.
 - The bytes in flight and those unread at the peer never exceed the buffer size.
 - A pending error is reported once, and to a reader only after the bytes that came before it.
@@ -11,21 +11,79 @@ Invariants:
 import enum
 import errno
 import os
+import socket
+import struct
+import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
+import attrs
 import trio
 
-from ._route import Route
-from ._timers import Timer
-from ._waiter import Waiter
+from ._medium import Hop, Timer
 
-Address = tuple[str, int]
+SocketAddress = tuple[str, int]
+
+if sys.platform == "darwin":
+    _KEEPIDLE = socket.TCP_KEEPALIVE
+else:
+    _KEEPIDLE = socket.TCP_KEEPIDLE
 
 
 def os_error(code: int) -> OSError:
     return OSError(code, os.strerror(code))
+
+
+@attrs.frozen
+class SocketOptions:
+    """All are remembered, and a few have an effect."""
+
+    values: dict[tuple[int, int], int | bytes] = attrs.Factory(dict)
+
+    def copy(self) -> "SocketOptions":
+        return SocketOptions(dict(self.values))
+
+    def number(self, level: int, option: int, default: int = 0) -> int:
+        value = self.values.get((level, option), default)
+        return value if isinstance(value, int) else int.from_bytes(value[:4], sys.byteorder)
+
+    @property
+    def keepalive(self) -> int | None:
+        """How many seconds a peer may be unreachable. The defaults are Linux's."""
+        if not self.number(socket.SOL_SOCKET, socket.SO_KEEPALIVE):
+            return None
+        idle = self.number(socket.IPPROTO_TCP, _KEEPIDLE, 7200)
+        interval = self.number(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 75)
+        return idle + interval * self.number(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 9)
+
+    @property
+    def resets_on_close(self) -> bool:
+        return self.values.get((socket.SOL_SOCKET, socket.SO_LINGER)) == struct.pack("ii", 1, 0)
+
+
+class Waiter:
+    """The one task that may wait on one direction of a socket."""
+
+    __slots__ = ("_task",)
+
+    def __init__(self) -> None:
+        self._task: trio.lowlevel.Task | None = None
+
+    async def wait(self) -> None:
+        if self._task is not None:
+            raise trio.BusyResourceError("another task is already waiting on this socket")
+        self._task = trio.lowlevel.current_task()
+        await trio.lowlevel.wait_task_rescheduled(self._abort)
+
+    def wake(self) -> None:
+        if (task := self._task) is not None:
+            self._task = None
+            trio.lowlevel.reschedule(task)
+
+    def _abort(self, _raise_cancel: object) -> trio.lowlevel.Abort:
+        self._task = None
+        return trio.lowlevel.Abort.SUCCEEDED
 
 
 class _Flag(enum.Enum):
@@ -72,7 +130,7 @@ class Endpoint:
     )
     _peer: "Endpoint"
 
-    def __init__(self, local: Address, remote: Address, out: Route, back: Route) -> None:
+    def __init__(self, local: SocketAddress, remote: SocketAddress, out: Hop, back: Hop) -> None:
         self.local = local
         self.remote = remote
         self.reader = Waiter()
@@ -83,11 +141,11 @@ class Endpoint:
         self._medium = out.medium
         self._out = out
         self._back = back
-        self._find_door: Callable[[Address], Door | None] | None = None
+        self._find_door: Callable[[SocketAddress], Door | None] | None = None
         self._in_flight: deque[tuple[float, _Segment]] = deque()
         self._unread = bytearray()
         self._room = self._medium.buffer_size
-        # Room that the peer cannot hear of while the route to it is cut.
+        # Room that the peer cannot hear of while the hop to it is cut.
         self._room_owed = 0
         self._fin_sent = self._fin_received = self._reading_shut = False
         # Closed, reset or timed out: nothing more is taken in.
@@ -96,7 +154,7 @@ class Endpoint:
         self._keepalive_timer: Timer | None = None
         self._unreachable_since: float | None = None
 
-    def dial(self, find_door: Callable[[Address], Door | None]) -> None:
+    def dial(self, find_door: Callable[[SocketAddress], Door | None]) -> None:
         """Start the handshake. `writer` is woken when it has succeeded or failed."""
         self._peer = Endpoint(self.remote, self.local, self._back, self._out)
         self._peer._peer = self
@@ -181,14 +239,14 @@ class Endpoint:
         self._keepalive = seconds
         self._update_keepalive()
 
-    def route_changed(self) -> None:
+    def hop_changed(self) -> None:
         if not self._out.cut:
             held, self._in_flight = self._in_flight, deque()
             for _, segment in held:
                 self._transmit(segment)
             self._return_room()
         self._update_keepalive()
-        self._leave_route_if_done()
+        self._leave_hop_if_done()
 
     def _return_room(self) -> None:
         if self._room_owed and not self._out.cut:
@@ -197,23 +255,23 @@ class Endpoint:
             self._peer.writer.wake()
 
     def _transmit(self, segment: _Segment) -> None:
-        route = self._out
-        if not (route.slow or route.cut or self._in_flight):
+        hop = self._out
+        if not (hop.slow or hop.cut or self._in_flight):
             self._peer._arrive(segment)
             return
         due = trio.current_time() + self._medium.draw_latency()
         if self._in_flight:
             due = max(due, self._in_flight[-1][0])
         self._in_flight.append((due, segment))
-        route.senders[self] = None
-        if not route.cut:
+        hop.senders[self] = None
+        if not hop.cut:
             self._medium.timers.call_at(due, self._deliver_due)
 
     def _deliver_due(self) -> None:
         now = trio.current_time()
         while self._in_flight and self._in_flight[0][0] <= now and not self._out.cut:
             self._peer._arrive(self._in_flight.popleft()[1])
-        self._leave_route_if_done()
+        self._leave_hop_if_done()
 
     def _arrive(self, segment: _Segment) -> None:
         if self._dead:
@@ -259,11 +317,11 @@ class Endpoint:
     def _die(self) -> None:
         self._dead = True
         self._update_keepalive()
-        self._leave_route_if_done()
+        self._leave_hop_if_done()
         self.reader.wake()
         self.writer.wake()
 
-    def _leave_route_if_done(self) -> None:
+    def _leave_hop_if_done(self) -> None:
         if self._dead and not self._in_flight:
             self._out.senders.pop(self, None)
 

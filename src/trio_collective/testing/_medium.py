@@ -1,11 +1,16 @@
-"""Callbacks at set times, from one task that exists only while some are pending."""
+"""What lies between the hosts: delays, luck, cuts, and the timers that deliver late bytes."""
 
 import heapq
 import itertools
+import random
 from collections.abc import Callable
+from typing import Protocol
 
 import attrs
 import trio
+
+_SHORT_ODDS = 1 / 8
+_HEADER_SIZED = 32
 
 
 @attrs.define(eq=False)
@@ -70,3 +75,46 @@ class Timers:
         finally:
             self._task_ended = None
             ended.set()
+
+
+@attrs.frozen
+class Medium:
+    """What all hops of a network share."""
+
+    random: random.Random
+    latency: tuple[float, float]
+    buffer_size: int
+    timers: Timers = attrs.Factory(Timers)
+
+    def draw_latency(self) -> float:
+        low, high = self.latency
+        return low if low == high else self.random.uniform(low, high)
+
+    def shorten(self, size: int) -> int:
+        """Decide how many of `size` bytes one read or write moves."""
+        luck = self.random.random()
+        if luck >= _SHORT_ODDS or size < 2:
+            return size
+        # Half of the cuts fall near the start, or a large message's header would never be split.
+        longest = size - 1 if luck < _SHORT_ODDS / 2 else min(size - 1, _HEADER_SIZED)
+        return self.random.randint(1, longest)
+
+
+class Sender(Protocol):
+    def hop_changed(self) -> None: ...
+
+
+@attrs.define(eq=False)
+class Hop:
+    """One direction between two hosts."""
+
+    medium: Medium
+    #: Whether bytes take any time to cross.
+    slow: bool
+    cut: bool = False
+    #: A dict for its order, which a replay depends on.
+    senders: dict[Sender, None] = attrs.Factory(dict)
+
+    def notify(self) -> None:
+        for sender in list(self.senders):
+            sender.hop_changed()
