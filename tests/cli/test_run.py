@@ -208,3 +208,12 @@ def test_no_file_is_left_behind(tmp_path):
     result = complete(command, {"TMPDIR": str(tmp_path)}, cwd=tmp_path)
     assert "trio-collective-" in result.stdout
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("given", [None, "", "0", "random"])
+def test_ranks_share_a_hash_seed_unless_one_is_set(given, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    command = (*CLI, "run", "-n", "2", "sh", "-c", "echo $PYTHONHASHSEED")
+    result = complete(command, {} if given is None else {"PYTHONHASHSEED": given})
+    [seed] = {line.split()[1] for line in result.stdout.splitlines()}
+    assert seed == given if given else 0 < int(seed) < 2**32

@@ -194,3 +194,21 @@ def test_ranks_do_not_outlive_their_supervisor(launcher_too, tmp_path):
             if launcher_too:
                 job.kill()
         assert finish(job).returncode == (-signal.SIGKILL if launcher_too else 137)
+
+
+def test_ctrl_c_inside_the_programs_own_nursery_is_status_130():
+    source = """
+        import trio
+
+        async def main():
+            async with trio.open_nursery():
+                print("up")
+                await trio.sleep_forever()
+
+        trio.run(main)
+    """
+    with started(ranks(1, source)) as process:
+        read_lines(process, 1)
+        process.send_signal(signal.SIGINT)
+        result = finish(process)
+    assert "BaseExceptionGroup" in result.stderr and result.returncode == 130

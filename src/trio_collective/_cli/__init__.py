@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command:
         parser.error("run needs a command, as in: trio-collective run -n 4 python program.py")
-    return run(Plan(tuple(command), options.size, options.grace))
+    return run(Plan(tuple(command), options.size, options.grace, restarts=options.restart))
 
 
 def _build_parser() -> argparse.ArgumentParser:
@@ -45,7 +45,7 @@ def _build_parser() -> argparse.ArgumentParser:
         help="start a command as N ranks on this machine",
         description="Start a command as N ranks on this machine, and exit with the status of the "
         "rank that failed first.",
-        usage="%(prog)s -n N [--grace SECONDS] COMMAND...",
+        usage="%(prog)s -n N [--grace SECONDS] [--restart N] COMMAND...",
     )
     running.add_argument(
         "-n", dest="size", type=_size, required=True, metavar="N", help="the number of ranks"
@@ -57,6 +57,14 @@ def _build_parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="after a failure or a signal to stop, how long ranks have before SIGTERM, and again "
         "before SIGKILL (default: %(default)g)",
+    )
+    running.add_argument(
+        "--restart",
+        type=_count,
+        default=0,
+        metavar="N",
+        help="start a rank that fails again, up to N times for each rank, and leave the others "
+        "running (default: %(default)d)",
     )
     running.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments"
@@ -98,6 +106,15 @@ def _size(text: str) -> int:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of ranks from 1 to {MAX_RANKS}")
+
+
+def _count(text: str) -> int:
+    try:
+        if (count := int(text)) >= 0:
+            return count
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
 
 
 def _seconds(text: str) -> float:

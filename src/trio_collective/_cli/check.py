@@ -1,18 +1,24 @@
-"""``trio-collective check``, as one rank runs it."""
+"""``trio-collective check``, as one rank runs it: the trials, then a few timed calls."""
 
 import importlib
 import signal
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from types import ModuleType
 
+import attrs
 import trio
 
+from .._api.group import Group
 from .._api.reduce import Reduce
 from .._connect.launchers import RANK_VARIABLE, read_variable
 from .._open import join_mesh
 from .._text import printable
-from .timings import format_table, measure
 from .trials import run_trials
+
+_PAYLOAD = 1 << 20
+_SHORTEST_BATCH = 0.05
 
 
 def check(timeout: float) -> int:
@@ -48,14 +54,66 @@ async def _check(timeout: float) -> str | None:
             if not await mesh.world.all_reduce(int(numpy is not None), Reduce.MIN):
                 numpy = None
             await run_trials(mesh, numpy)
-            timings = await measure(mesh.world, numpy)
+            timings = await _measure(mesh.world, numpy)
         if limit.cancelled_caught:
             raise TimeoutError(f"the checks did not finish within {timeout:g} s; see --timeout")
     if mesh.rank != 0:
         return None
     ranks = "1 rank" if mesh.size == 1 else f"{mesh.size} ranks"
     skipped = "; arrays were left out, as not every rank has numpy" if numpy is None else ""
-    return f"{format_table(timings)}\n\ncheck passed on {ranks}{skipped}\n"
+    return f"{_format_table(timings)}\n\ncheck passed on {ranks}{skipped}\n"
+
+
+@attrs.frozen
+class _Timing:
+    call: str
+    seconds: float
+    # The size of the result on each rank; zero where only latency is of interest.
+    size: int
+
+
+async def _measure(group: Group, numpy: ModuleType | None) -> list[_Timing]:
+    payload = bytes(_PAYLOAD)
+    share = payload[: _PAYLOAD // group.size]
+    calls: list[tuple[str, int, Callable[[], Awaitable[object]]]] = [
+        ("barrier", 0, group.barrier),
+        ("all_reduce, one int", 0, lambda: group.all_reduce(1, Reduce.SUM)),
+        ("broadcast, 1 MiB", _PAYLOAD, lambda: group.broadcast(payload)),
+        ("all_gather, 1 MiB in all", len(share) * group.size, lambda: group.all_gather(share)),
+    ]
+    if numpy is not None:
+        array = numpy.ones(_PAYLOAD // 4, dtype="float32")
+        calls.append(
+            ("all_reduce, 1 MiB of float32", _PAYLOAD, lambda: group.all_reduce(array, Reduce.SUM))
+        )
+    return [_Timing(name, await _time(group, call), size) for name, size, call in calls]
+
+
+async def _time(group: Group, call: Callable[[], Awaitable[object]]) -> float:
+    """Seconds per call on the slowest rank, in the first batch that is long enough to trust."""
+    count = 1
+    while True:
+        await group.barrier()
+        start = time.perf_counter()
+        for _ in range(count):
+            await call()
+        # Every rank learns the same figure, so all stop after the same batch.
+        elapsed = await group.all_reduce(time.perf_counter() - start, Reduce.MAX)
+        if elapsed >= _SHORTEST_BATCH:
+            return elapsed / count
+        count *= 2
+
+
+def _format_table(timings: Sequence[_Timing]) -> str:
+    width = max(len(timing.call) for timing in timings)
+    rows = [("call", "latency", "bandwidth")]
+    for timing in timings:
+        bandwidth = f"{timing.size / timing.seconds / 1e6:,.1f} MB/s" if timing.size else ""
+        rows.append((timing.call, f"{timing.seconds * 1e6:,.0f} us", bandwidth))
+    return "\n".join(
+        f"{call:<{width}}  {latency:>12}  {bandwidth:>14}".rstrip()
+        for call, latency, bandwidth in rows
+    )
 
 
 def _leaves(exception: BaseException) -> Iterator[BaseException]:

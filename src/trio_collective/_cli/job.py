@@ -10,7 +10,8 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 
 import attrs
@@ -23,9 +24,10 @@ from .._connect.launchers import (
     SECRET_VARIABLE,
     SIZE_VARIABLE,
     environment,
+    read_variable,
 )
 from .._text import name_ranks
-from .output import Relay, open_sinks
+from .output import Relay, open_outlets
 from .processes import describe_exit, die_with, find_groups, shell_status, signal_groups
 
 STOP_SIGNALS = frozenset({signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM})
@@ -45,22 +47,26 @@ class Plan:
     size: int
     grace: float
     label_stdout: bool = True
+    #: How many times each rank is started again after it has failed.
+    restarts: int = 0
+    #: For every rank, on top of the launcher's own environment.
+    variables: Mapping[str, str] = attrs.Factory(dict)
 
 
 async def supervise(plan: Plan, from_launcher: int, notes: Path) -> int:
     """Run the job and return its status. ``from_launcher`` is a pipe of signal numbers."""
-    job = _Job(plan, notes)
     with reserve_port() as reservation, trio.open_signal_receiver(signal.SIGCHLD) as exits:
         host, port = reservation.getsockname()
         if sys.platform != "linux":
             reservation.close()  # Elsewhere it would keep out rank 0 too.
-        job.start(f"{host}:{port}")
+        supervisor = _Supervisor(plan, notes, f"{host}:{port}")
+        supervisor.start()
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(job.reap, exits)
-            nursery.start_soon(job.obey, from_launcher)
-            await job.run()
+            nursery.start_soon(supervisor.reap, exits)
+            nursery.start_soon(supervisor.obey, from_launcher)
+            await supervisor.run()
             nursery.cancel_scope.cancel()
-    return job.status
+    return supervisor.status
 
 
 def reserve_port() -> socket.socket:
@@ -75,14 +81,37 @@ def reserve_port() -> socket.socket:
     return reservation
 
 
-class _Job:
-    def __init__(self, plan: Plan, notes: Path) -> None:
+def _variables_for_ranks(plan: Plan, notes: Path, rendezvous: str) -> dict[str, str]:
+    return {
+        "PYTHONUNBUFFERED": "1",  # Python would hold back output that goes to a pipe.
+        **environment.get(),
+        **plan.variables,
+        # Ranks that loop over equal sets must do so in one order. Zero would mean no salt at all.
+        "PYTHONHASHSEED": read_variable("PYTHONHASHSEED") or str(1 + secrets.randbelow(2**32 - 1)),
+        SIZE_VARIABLE: str(plan.size),
+        RENDEZVOUS_VARIABLE: rendezvous,
+        SECRET_VARIABLE: secrets.token_hex(32),
+        NOTES_VARIABLE: str(notes),
+    }
+
+
+class _Supervisor:
+    """Starts the ranks and sees them out.
+
+    A failed rank is either started again in the step that reaps it, or is in `_failed`. Once the
+    job is ending, for whatever reason, none is started.
+    """
+
+    def __init__(self, plan: Plan, notes: Path, rendezvous: str) -> None:
         self.status = 0
         self._plan = plan
         self._notes = notes
-        self._stdout, self._stderr = open_sinks()
-        self._relays: list[Relay] = []
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._stdout, self._stderr = open_outlets()
+        self._variables = _variables_for_ranks(plan, notes, rendezvous)
+        self._relays: set[Relay] = set()
+        self._new_relays, self._unstarted_relays = trio.open_memory_channel[Relay](float("inf"))
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}  # The latest of each rank.
+        self._restarts: Counter[int] = Counter()
         self._running: dict[int, int] = {}  # Ranks by process id.
         self._failed: list[int] = []  # In order of exit.
         self._has_children = True
@@ -93,42 +122,36 @@ class _Job:
         self._changed = trio.lowlevel.ParkingLot()
         self._announcements, self._unsaid = trio.open_memory_channel[str](float("inf"))
 
-    def start(self, rendezvous: str) -> None:
-        """Start every rank, before there is any thread: forking is not safe afterwards."""
-        variables = {
-            "PYTHONUNBUFFERED": "1",  # Python would hold back output that goes to a pipe.
-            **environment.get(),
-            SIZE_VARIABLE: str(self._plan.size),
-            RENDEZVOUS_VARIABLE: rendezvous,
-            SECRET_VARIABLE: secrets.token_hex(32),
-            NOTES_VARIABLE: str(self._notes),
-        }
+    def start(self) -> None:
         try:
             for rank in range(self._plan.size):
-                self._start_rank(rank, {**variables, RANK_VARIABLE: str(rank)})
+                self._start_rank(rank)
         except OSError as error:
             self._start_error = error
 
-    def _start_rank(self, rank: int, variables: dict[str, str]) -> None:
+    def _start_rank(self, rank: int) -> None:
         # Not trio's Process, which must do its own reaping; `reap` has orphans to collect too.
         process = subprocess.Popen(
             self._plan.command,
-            env=variables,
+            env={**self._variables, RANK_VARIABLE: str(rank)},
             stdin=None if rank == 0 else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             bufsize=0,
             process_group=0,
+            # Safe beside the threads that write output: it takes no lock that they could hold.
             preexec_fn=functools.partial(die_with, os.getpid()),
         )
-        self._processes.append(process)
+        self._processes[rank] = process
         self._running[process.pid] = rank
         label = f"[{rank:>{len(str(self._plan.size - 1))}}] "
         assert isinstance(process.stdout, io.FileIO) and isinstance(process.stderr, io.FileIO)
-        self._relays += [
+        for relay in (
             Relay(process.stdout, label if self._plan.label_stdout else "", self._stdout),
             Relay(process.stderr, label, self._stderr),
-        ]
+        ):
+            self._relays.add(relay)
+            self._new_relays.send_nowait(relay)
 
     async def reap(self, exits: AsyncIterator[int]) -> None:
         while True:
@@ -147,15 +170,32 @@ class _Job:
         rank = self._running.pop(pid, None)
         if rank is not None:
             self._processes[rank].returncode = code = os.waitstatus_to_exitcode(wait_status)
-            if code != 0:
+            if code != 0 and not self._restart(rank):
                 self._failed.append(rank)
+
+    def _restart(self, rank: int) -> bool:
+        """Start a failed rank again if it may be, and say whether it was."""
+        ending = self._failed or self._stop_signal or self._start_error or self._launcher_is_gone
+        if ending or self._restarts[rank] == self._plan.restarts:
+            return False
+        self._restarts[rank] += 1
+        dead = self._processes[rank]
+        signal_groups([dead.pid], signal.SIGKILL)  # What it left behind may hold its ports.
+        death = f"rank {rank} {describe_exit(dead.returncode)}"
+        try:
+            self._start_rank(rank)
+        except OSError as error:
+            self._announce(f"{death}, and cannot be started again: {error.strerror}")
+            return False
+        self._announce(f"{death}; restart {self._restarts[rank]} of {self._plan.restarts}")
+        return True
 
     async def obey(self, from_launcher: int) -> None:
         """Forward the launcher's signals to the ranks, as a terminal would: to whole groups."""
         async with trio.lowlevel.FdStream(from_launcher) as pipe:
             async for numbers in pipe:
                 for number in numbers:
-                    groups = self._groups() & {process.pid for process in self._processes}
+                    groups = self._groups() & {process.pid for process in self._processes.values()}
                     signal_groups(groups, number)
                     if number == signal.SIGTERM:
                         self._terminated |= groups
@@ -170,10 +210,10 @@ class _Job:
             async with trio.open_nursery() as writers:
                 writers.start_soon(self._write_announcements)
                 async with trio.open_nursery() as relays:
-                    for relay in self._relays:
-                        relays.start_soon(relay.run)
+                    relays.start_soon(self._start_relays, relays)
                     verdict = await self._see_ranks_out()
                     watchers.start_soon(self._limit_last_output, writers.cancel_scope)
+                    self._new_relays.close()
                     for relay in self._relays:
                         relay.finish()
                 self._report_lost_output()
@@ -182,6 +222,14 @@ class _Job:
                     self._announce(verdict)
                 self._announcements.close()
             watchers.cancel_scope.cancel()
+
+    async def _start_relays(self, nursery: trio.Nursery) -> None:
+        async def run(relay: Relay) -> None:
+            await relay.run()
+            self._relays.remove(relay)
+
+        async for relay in self._unstarted_relays:
+            nursery.start_soon(run, relay)
 
     async def _see_ranks_out(self) -> str | None:
         """Wait until the job is over, set its status, and return what to say about it."""
@@ -219,9 +267,14 @@ class _Job:
         culprit = find_culprit(notes, failed_unaided or self._failed)
         code = self._processes[culprit].returncode
         self.status = shell_status(code)
+        if stopped_by is signal.SIGINT and code == 1:
+            # Python exits so when a nursery has wrapped the KeyboardInterrupt in a group.
+            self.status = 128 + signal.SIGINT
         if stopped_by is not None:
             return f"stopped by {stopped_by.name}; rank {culprit} {describe_exit(code)}"
         verdict = f"rank {culprit} failed first: it {describe_exit(code)}"
+        if self._restarts[culprit]:
+            verdict += f", after {self._restarts[culprit]} of {self._plan.restarts} restarts"
         error = last_error(notes, culprit)
         return f"{verdict}; its mesh had ended with {error}" if error else verdict
 
@@ -232,7 +285,7 @@ class _Job:
 
     def _groups(self) -> set[int]:
         found = find_groups(os.getpid())
-        return {process.pid for process in self._processes} if found is None else found
+        return {process.pid for process in self._processes.values()} if found is None else found
 
     async def _kill_everything(self) -> None:
         # More than once, since a process may start another as it is being found.

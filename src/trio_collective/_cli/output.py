@@ -17,7 +17,7 @@ _LONGEST_HELD = 1 << 20
 _PROMPT_DELAY = 0.2
 
 
-class Sink:
+class Outlet:
     """The launcher's stdout or stderr. Writers wait while it is full; the event loop does not."""
 
     def __init__(self, descriptor: int) -> None:
@@ -62,20 +62,20 @@ def _as_text(line: str) -> str:
     return "\t".join(map(printable, line.split("\t")))
 
 
-def open_sinks() -> tuple[Sink, Sink]:
-    """Sinks for stdout and stderr: the same one if they are one file, so lines stay whole there."""
-    stderr = Sink(2)
-    return stderr if os.path.sameopenfile(1, 2) else Sink(1), stderr
+def open_outlets() -> tuple[Outlet, Outlet]:
+    """For stdout and stderr: the same one if they are one file, so lines stay whole there."""
+    stderr = Outlet(2)
+    return stderr if os.path.sameopenfile(1, 2) else Outlet(1), stderr
 
 
 class Relay:
-    """Copies one pipe from one rank into a sink."""
+    """Copies one pipe from one rank into an outlet."""
 
-    def __init__(self, pipe: io.FileIO, label: str, sink: Sink) -> None:
+    def __init__(self, pipe: io.FileIO, label: str, outlet: Outlet) -> None:
         os.set_blocking(pipe.fileno(), False)
         self._pipe = pipe
         self._label = label
-        self._sink = sink
+        self._outlet = outlet
         self._finishing = False
         self._waiting = trio.CancelScope()
 
@@ -90,10 +90,10 @@ class Relay:
             codecs.getincrementaldecoder("utf-8")("backslashreplace"), translate=True
         )
         held = ""
-        # When the sink breaks, closing the pipe gives the rank the SIGPIPE that it would have had.
+        # When the outlet breaks, closing the pipe gives the rank the SIGPIPE it would have had.
         with self._pipe:
-            while self._sink.error is None:
-                patience = _PROMPT_DELAY if held and self._sink.is_terminal else math.inf
+            while self._outlet.error is None:
+                patience = _PROMPT_DELAY if held and self._outlet.is_terminal else math.inf
                 data = await self._read(patience)
                 if data == b"":
                     break
@@ -102,11 +102,11 @@ class Relay:
                 if data is None or len(held) - end > _LONGEST_HELD:
                     end = len(held)
                 if end:
-                    await self._sink.write(self, self._label, held[:end])
+                    await self._outlet.write(self, self._label, held[:end])
                     held = held[end:]
         held += decoder.decode(b"", final=True)
-        if held or self._sink.is_unfinished_by(self):
-            await self._sink.write(self, self._label, held.removesuffix("\n") + "\n")
+        if held or self._outlet.is_unfinished_by(self):
+            await self._outlet.write(self, self._label, held.removesuffix("\n") + "\n")
 
     async def _read(self, patience: float) -> bytes | None:
         """Some bytes; empty at the end; `None` if none came within ``patience`` seconds."""
