@@ -27,7 +27,7 @@ from trio_collective import Mesh, Pickle, Reduce, Settings, join_mesh
 
 LEADER = 0
 RANKS_PER_REPLICA = 2
-SHORTEST_ROUND = 0.01  # seconds, so that an idle engine does not spin
+IDLE_ROUND = 0.5  # seconds: an idle engine wakes this often, to see whether it should stop
 
 logger = logging.getLogger("engine")
 
@@ -84,11 +84,13 @@ async def schedule(mesh: Mesh, arrivals: trio.MemoryReceiveChannel[Request]) -> 
     shard = Shard(cache_tokens=64 + 32 * partners.index)
     waiting: list[Request] = []
     finished: list[int] = []
-    rounds = 0
+    rounds = padded_size = 0
 
-    async for _ in mesh.world.ticks(SHORTEST_ROUND):
+    async for _ in mesh.world.ticks():
+        # With no work anywhere, the leader waits for a request, and the others for the leader.
+        patience = 0 if padded_size else IDLE_ROUND
         new = await mesh.world.broadcast_object(
-            take_ready(arrivals) if mesh.rank == LEADER else None, root=LEADER
+            await take_ready(arrivals, patience) if mesh.rank == LEADER else None, root=LEADER
         )
         waiting += [request for request in new if request.id % replicas == replica]
         waiting.sort(key=lambda request: request.priority)
@@ -108,8 +110,16 @@ async def schedule(mesh: Mesh, arrivals: trio.MemoryReceiveChannel[Request]) -> 
     return Summary(rounds, finished, [request.id for request in [*shard.batch, *waiting]])
 
 
-def take_ready(arrivals: trio.MemoryReceiveChannel[Request]) -> list[Request]:
-    return [arrivals.receive_nowait() for _ in range(arrivals.statistics().current_buffer_used)]
+async def take_ready(
+    arrivals: trio.MemoryReceiveChannel[Request], patience: float
+) -> list[Request]:
+    """The requests that have arrived, after waiting up to `patience` seconds for the first."""
+    ready = []
+    with trio.move_on_after(patience):
+        ready.append(await arrivals.receive())
+    while arrivals.statistics().current_buffer_used:
+        ready.append(arrivals.receive_nowait())
+    return ready
 
 
 async def invent_requests(front_door: trio.MemorySendChannel[Request]) -> None:

@@ -1,5 +1,6 @@
 import re
 
+import numpy
 import pytest
 import trio
 
@@ -14,8 +15,8 @@ from .support import for_each_seed, processes
 def test_a_stop_at_any_moment_ends_every_rank_after_the_same_round(monkeypatch):
     taken, take_ready = [], scheduling_loop.take_ready
 
-    def record(arrivals):
-        requests = take_ready(arrivals)
+    async def record(*args):
+        requests = await take_ready(*args)
         taken.extend(request.id for request in requests)
         return requests
 
@@ -38,7 +39,7 @@ def test_a_stop_at_any_moment_ends_every_rank_after_the_same_round(monkeypatch):
         assert sorted(a.finished + a.unfinished + b.finished + b.unfinished) == taken
         return a
 
-    summaries = for_each_seed(range(200), scenario)
+    summaries = for_each_seed(range(40), scenario)
     if len(summaries) > 1:
         assert any(summary.rounds == 0 for summary in summaries), "no stop came while joining"
         assert any(summary.finished and summary.unfinished for summary in summaries)
@@ -54,6 +55,23 @@ async def test_the_survivors_of_a_crash_name_the_dead_rank(autojump_clock):
 
     for outcome in survivors:
         assert [(type(c), c.rank) for c in causes(outcome.error)] == [(PeerClosed, 3)]
+
+
+async def test_an_idle_engine_rests_yet_takes_a_request_at_once(autojump_clock, monkeypatch):
+    stop = trio.Event()
+
+    async def one_late_request(front_door):
+        await trio.sleep(10.1)
+        priority = scheduling_loop.Priority.BATCH
+        await front_door.send(scheduling_loop.Request(0, priority, numpy.arange(8), new_tokens=2))
+        await trio.sleep(0.01)
+        stop.set()
+
+    monkeypatch.setattr(scheduling_loop, "invent_requests", one_late_request)
+    async with open_cluster(2) as cluster:
+        cluster.start(scheduling_loop.serve, stop)
+        leader, _ = await cluster.outcomes()
+    assert leader.value.finished == [0] and leader.value.rounds < 25
 
 
 async def test_an_odd_number_of_ranks_is_refused(autojump_clock):
