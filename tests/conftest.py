@@ -34,6 +34,21 @@ def pytest_runtest_setup(item):
         pytest.skip("a long check: pass --long to run it")
 
 
+# Their processes run what other tests cover, and measuring doubles the time that they take.
+_UNMEASURED = {
+    *("launchers", "released", "test_docs", "test_gloo", "test_typing"),
+    *("test_across_hosts", "test_other_launchers"),
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _limit_coverage(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if _UNMEASURED.intersection(request.module.__name__.split(".")):
+            patch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)
+        yield
+
+
 def _forbid_skip(report):
     """CI installs every peer and launcher, so there a skip means that a check did not run."""
     excuse = os.environ.get("TESTS_MAY_LACK")
