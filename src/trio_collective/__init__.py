@@ -4,7 +4,9 @@ from ._api.group import Group
 from ._api.mailbox import Mailbox, Message
 from ._api.mesh import Mesh
 from ._api.reduce import Reduce
+from ._api.statistics import LaneStatistics, MeshStatistics, PeerStatistics
 from ._codecs import Codec, Pickle
+from ._connect.launchers import Placement, placement
 from ._connect.listener import Listener
 from ._errors import (
     Abandoned,
@@ -17,6 +19,7 @@ from ._errors import (
     HandshakeError,
     InvalidGroup,
     LengthMismatch,
+    NoQuorum,
     PeerClosed,
     PeerFailed,
     PeerLost,
@@ -24,10 +27,11 @@ from ._errors import (
     causes,
 )
 from ._open import join_mesh, open_mesh, wrap_streams
-from ._settings import Settings, Wire
+from ._settings import TLS, Settings, Wire
 from ._tag import Tag
 
 __all__ = [
+    "TLS",
     "Abandoned",
     "Codec",
     "CollectiveError",
@@ -39,15 +43,20 @@ __all__ = [
     "Group",
     "HandshakeError",
     "InvalidGroup",
+    "LaneStatistics",
     "LengthMismatch",
     "Listener",
     "Mailbox",
     "Mesh",
+    "MeshStatistics",
     "Message",
+    "NoQuorum",
     "PeerClosed",
     "PeerFailed",
     "PeerLost",
+    "PeerStatistics",
     "Pickle",
+    "Placement",
     "Reduce",
     "Settings",
     "Tag",
@@ -56,6 +65,7 @@ __all__ = [
     "causes",
     "join_mesh",
     "open_mesh",
+    "placement",
     "wrap_streams",
 ]
 

@@ -1,29 +1,40 @@
 """The three ways to open a mesh."""
 
+import logging
+import math
+import ssl
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 
-import attrs
 import trio
 
-from ._api.arguments import as_int, as_name
+from ._api.arguments import as_name
 from ._api.mesh import Mesh
 from ._api.objects import check_trust
-from ._connect.address import is_wildcard, parse_address
+from ._checks import as_int, as_seconds
+from ._codecs import Pickle
+from ._connect.address import Address, Bind, is_wildcard, parse_address, parse_bind
 from ._connect.attempt import Attempt
 from ._connect.conversation import Conversation
 from ._connect.culprit import noting_failure
 from ._connect.forming import Forming
-from ._connect.joining import Joining, Options
-from ._connect.launchers import find_placement
-from ._connect.listener import Listener, take_over
+from ._connect.joining import JoinRequest, join
+from ._connect.launchers import find_launch
+from ._connect.listener import Listener, require_trio, take_over
+from ._connect.stores import Store, check_store
+from ._connect.tls import Contexts, load_tls
+from ._connect.variables import complete_settings
 from ._engine.core import Engine
 from ._engine.interrupts import protected_context
+from ._engine.link import guard
 from ._engine.scope import Connect, open_engine
 from ._engine.tcp import is_tcp
 from ._errors import InvalidGroup
-from ._settings import Settings, check_seconds
+from ._settings import Settings, Wire
+from ._text import name_ranks
 from ._wire.limits import MAX_RANKS
+
+_logger = logging.getLogger("trio_collective")
 
 
 @protected_context
@@ -42,8 +53,12 @@ async def open_mesh(
     block to end.
 
     Raises:
+        TypeError, ValueError: naming the argument, variable or TLS file that is wrong.
+        OSError: if a TLS file cannot be read.
+        trio.ClosedResourceError: if `listener` is closed, or another mesh has it.
         CollectiveErrorGroup: if the mesh cannot be formed, or fails.
     """
+    require_trio("open_mesh")
     if not isinstance(listener, Listener):
         raise TypeError(f"listener must come from `await Listener.bind(host)`, not {listener!r}")
     try:
@@ -51,19 +66,43 @@ async def open_mesh(
             raise TypeError(f"addresses must be a list of host:port strings, not {addresses!r}")
         rank = _check_rank(rank, len(addresses))
         parsed = [parse_address(text, f"rank {r}'s address") for r, text in enumerate(addresses)]
-        check_seconds("timeout", timeout)
-        settings = _check_settings(settings)
+        timeout = as_seconds(timeout, "timeout")
+        settings = complete_settings(settings, secret=False, tls=True)
+        tls = load_tls(settings.tls)
     except BaseException:
         listener.close()
         raise
 
-    async def connect(engine: Engine) -> None:
-        with sock:
-            await Forming(Attempt(engine, timeout)).over_tcp(sock, dict(enumerate(parsed[:rank])))
-
     with take_over(listener) as sock:
-        async with _open(rank, len(parsed), settings, connect, over_tcp=True) as mesh:
+        async with open_listening(rank, sock, parsed, timeout, settings, tls) as mesh:
             yield mesh
+
+
+@protected_context
+async def open_listening(
+    rank: int,
+    sock: trio.socket.SocketType,
+    addresses: Sequence[Address],
+    timeout: float,
+    settings: Settings,
+    tls: Contexts | None,
+    *,
+    ticket: str | bytes | None = None,
+) -> AsyncIterator[Mesh]:
+    """`open_mesh`, with its arguments checked. `sock` is closed once the mesh has formed.
+
+    A `ticket` takes the secret's place in the handshake, to tell this mesh from others at the same
+    addresses. It permits nothing, and whoever passes it does the warning about having no secret.
+    """
+
+    async def connect(engine: Engine) -> None:
+        with sock, closing(Attempt(engine, timeout, tls)) as attempt:
+            if ticket is not None:
+                attempt.secret, attempt.warned = ticket, True
+            await Forming(attempt).over_tcp(sock, dict(enumerate(addresses[:rank])))
+
+    async with _open(rank, len(addresses), settings, connect, exposed=True) as mesh:
+        yield mesh
 
 
 @protected_context
@@ -75,6 +114,7 @@ async def join_mesh(
     name: str = "",
     bind: str | None = None,
     advertise: str | None = None,
+    store: Store | None = None,
     timeout: float = 300,
     settings: Settings | None = None,
 ) -> AsyncIterator[Mesh]:
@@ -83,32 +123,38 @@ async def join_mesh(
     What is left out comes from the launcher's environment. Ranks may start in any order, and
     may join again after a failure. `name` tells apart two meshes of one job.
 
+    With a `store`, a `torch.distributed.Store` that every rank shares, no address is needed.
+
     Each rank listens on the interface by which it reached the rendezvous, and advertises that.
-    `bind` and `advertise`, each `host` or `host:port`, override the two.
+    `bind` and `advertise`, each `host` or `host:port`, override the two. `bind` may also be
+    `host:5000-5010`, for the first free port of a range.
 
     Raises:
-        ValueError: if neither the arguments nor a launcher give the rank, size and address.
+        TypeError, ValueError: naming the argument, variable or TLS file that is wrong; or if
+            neither the arguments nor a launcher give the rank, size and address.
+        OSError: if a TLS file cannot be read.
+        ImportError: under torchrun, if torch cannot be imported.
         CollectiveErrorGroup: if the mesh is not formed within `timeout` seconds, or fails.
     """
-    placement = find_placement(rendezvous, rank, size)
-    check_seconds("timeout", timeout)
-    settings = _check_settings(settings)
-    if settings.secret is None and placement.secret is not None:
-        settings = attrs.evolve(settings, secret=placement.secret)
-    options = Options(
-        placement,
-        as_name(name, "name"),
-        None if bind is None else parse_address(bind, "bind", default_port=0),
-        None if advertise is None else parse_address(advertise, "advertise", default_port=0),
-    )
-    if options.advertise is not None and is_wildcard(options.advertise.host):
-        raise ValueError(f"advertise={advertise!r} is no address that other ranks could dial")
+    require_trio("join_mesh")
+    if store is not None:
+        check_store(store)
+    launch = find_launch(rendezvous, rank, size, has_store=store is not None)
+    timeout = as_seconds(timeout, "timeout")
+    settings = complete_settings(settings, secret=True, tls=True)
+    request = JoinRequest(launch, as_name(name, "name"), store, *_parse_own(bind, advertise))
 
     async def connect(engine: Engine) -> None:
-        await Joining(Attempt(engine, timeout), options).run()
+        with closing(Attempt(engine, timeout, tls)) as attempt:
+            await join(attempt, request)
 
-    with noting_failure(placement.rank):
-        async with _open(placement.rank, placement.size, settings, connect, over_tcp=True) as mesh:
+    # A store brings a secret of its own, on the wire that can prove one.
+    exposed = store is None or settings.wire is not Wire.NATIVE
+    with noting_failure(launch.rank):
+        tls = load_tls(settings.tls)
+        async with _open(
+            launch.rank, launch.size, settings, connect, exposed=exposed, launcher=launch.launcher
+        ) as mesh:
             yield mesh
 
 
@@ -119,8 +165,10 @@ async def wrap_streams(
     """Make a mesh of connected streams, one for each other rank, which it takes over and closes.
 
     Raises:
+        TypeError, ValueError: naming the argument that is wrong. The streams are then left open.
         CollectiveErrorGroup: if the mesh cannot be formed, or fails.
     """
+    require_trio("wrap_streams")
     if not isinstance(streams, Mapping):
         raise TypeError(f"streams must map each other rank to its stream, not {streams!r}")
     size = len(streams) + 1
@@ -133,29 +181,80 @@ async def wrap_streams(
             raise TypeError(f"streams[{other}] must be a trio.abc.Stream, not {streams[other]!r}")
     if len({id(stream) for stream in streams.values()}) < len(streams):
         raise ValueError("each rank needs a stream of its own")
-    settings = _check_settings(settings)
-    over_tcp = any(isinstance(s, trio.SocketStream) and is_tcp(s.socket) for s in streams.values())
-    conversations = {other: Conversation(streams[other], f"rank {other}") for other in others}
+    settings = complete_settings(settings, secret=False, tls=False)
+    if settings.tls is not None:
+        raise ValueError(
+            "wrap_streams does not apply Settings.tls: leave that out, and wrap each stream in a "
+            "trio.SSLStream; or use join_mesh or open_mesh"
+        )
+    exposed = any(isinstance(s, trio.SocketStream) and is_tcp(s.socket) for s in streams.values())
+    _warn_of_unchecked_peers(rank, streams, settings)
 
     async def connect(engine: Engine) -> None:
-        await Forming(Attempt(engine, float("inf"))).over_streams(conversations)
+        await Forming(Attempt(engine, math.inf)).over_streams(conversations)
 
-    try:
-        async with _open(rank, size, settings, connect, over_tcp=over_tcp) as mesh:
+    # A KeyboardInterrupt in one close must not skip the others.
+    async with AsyncExitStack() as stack:
+        conversations = {}
+        for other in others:
+            guard(streams[other], settings.liveness)
+            conversations[other] = Conversation(streams[other], f"rank {other}")
+            stack.push_async_callback(conversations[other].close)
+        async with _open(rank, size, settings, connect, exposed=exposed) as mesh:
             yield mesh
-    finally:
-        for conversation in conversations.values():
-            await conversation.close()
 
 
 @asynccontextmanager
 async def _open(
-    rank: int, size: int, settings: Settings, connect: Connect, *, over_tcp: bool
+    rank: int,
+    size: int,
+    settings: Settings,
+    connect: Connect,
+    *,
+    exposed: bool,
+    launcher: str | None = None,
 ) -> AsyncIterator[Mesh]:
-    strangers_can_join = over_tcp and settings.secret is None
+    """`exposed` says that only the settings can keep strangers out."""
+    strangers_can_join = exposed and settings.secret is None and settings.tls is None
     check_trust(settings.codec, strangers_can_join=strangers_can_join)
     async with open_engine(rank, size, settings, connect) as engine:
+        found = "" if launcher is None else f" (launcher: {launcher})"
+        _logger.info("rank %d of %d is connected%s", rank, size, found)
         yield Mesh(engine, strangers_can_join=strangers_can_join)
+
+
+def _warn_of_unchecked_peers(
+    rank: int, streams: Mapping[int, trio.abc.Stream], settings: Settings
+) -> None:
+    """TLS that asks for no certificate encrypts, but lets anyone in."""
+    unchecked = [
+        other
+        for other, stream in sorted(streams.items())
+        if isinstance(stream, trio.SSLStream) and stream.context.verify_mode != ssl.CERT_REQUIRED
+    ]
+    trusting = isinstance(settings.codec, Pickle) and settings.codec.trust
+    if unchecked and trusting and settings.secret is None:
+        _logger.warning(
+            "rank %d has Pickle(trust=True) and no secret, and its TLS demands no certificate of "
+            "%s, so whoever is at that end can run code here; set verify_mode to "
+            "ssl.CERT_REQUIRED, or set Settings.secret",
+            rank,
+            name_ranks(unchecked),
+        )
+
+
+def _parse_own(bind: str | None, advertise: str | None) -> tuple[Bind | None, Address | None]:
+    bound = None if bind is None else parse_bind(bind, "bind")
+    if advertise is None:
+        return bound, None
+    advertised = parse_address(advertise, "advertise", default_port=0)
+    if is_wildcard(advertised.host):
+        raise ValueError(f"advertise={advertise!r} is no address that other ranks could dial")
+    if bound is not None and len(bound.ports) > 1 and advertised.port:
+        raise ValueError(
+            f"bind={bind!r} may take any of its ports, so advertise={advertise!r} must name none"
+        )
+    return bound, advertised
 
 
 def _check_rank(rank: int, size: int) -> int:
@@ -165,9 +264,3 @@ def _check_rank(rank: int, size: int) -> int:
     if not 0 <= rank < size:
         raise InvalidGroup(f"{rank} is no rank of a mesh of {size}")
     return rank
-
-
-def _check_settings(settings: Settings | None) -> Settings:
-    if settings is not None and not isinstance(settings, Settings):
-        raise TypeError(f"settings must be a Settings, not {type(settings).__name__}")
-    return settings or Settings()

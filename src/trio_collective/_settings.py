@@ -1,10 +1,13 @@
 """The choices that hold for a whole mesh."""
 
 import enum
-from typing import Any
+import os
+from collections.abc import Callable
+from typing import Final
 
 import attrs
 
+from ._checks import as_int, as_seconds
 from ._codecs import Codec, Pickle
 
 
@@ -24,46 +27,86 @@ def check_codec(codec: object) -> None:
         raise TypeError(f"codec must be an object with encode and decode methods, not {codec!r}")
 
 
-def check_seconds(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
-    if not value > 0:
-        raise ValueError(f"{name} must be more than 0 seconds, not {value!r}")
+def _as_byte_count(value: object, what: str) -> int:
+    count = as_int(value, what)
+    if not 0 < count < 2**63:
+        raise ValueError(f"{what} must be from 1 to 2**63 - 1 bytes, not {count}")
+    return count
 
 
-def _seconds(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-    check_seconds(field.name, value)
+#: What makes a plain int or float of each numeric setting.
+_NUMBERS: Final[dict[str, Callable[[object, str], float]]] = {
+    "max_payload": _as_byte_count,
+    "window": _as_byte_count,
+    "liveness": as_seconds,
+    "stall_warning": as_seconds,
+}
 
 
-def _byte_count(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{field.name} must be a whole number of bytes, not {value!r}")
-    if not 0 < value < 2**63:
-        raise ValueError(f"{field.name} must be from 1 to 2**63 - 1 bytes, not {value}")
+@attrs.frozen
+class TLS:
+    """The paths of three PEM files, for mutual TLS. They are read each time that a mesh is opened.
+
+    Whoever has a certificate that the authority signed is a member: host names are not checked.
+    So use an authority that signs nothing else.
+
+    Raises:
+        TypeError: if an argument is no path.
+        ValueError: if one is empty, or is PEM text in place of a path.
+    """
+
+    #: This rank's certificate, followed by any intermediate ones.
+    certificate: str | os.PathLike[str]
+    #: Its private key, with no password. It may be in the certificate's file.
+    key: str | os.PathLike[str]
+    #: The certificate of the authority that signed every rank's.
+    authority: str | os.PathLike[str]
+
+    def __attrs_post_init__(self) -> None:
+        # The value is never shown: it may be a key.
+        for what, path in attrs.asdict(self).items():
+            if not isinstance(path, str | os.PathLike):
+                raise TypeError(f"the TLS {what} must be a path, not {type(path).__name__}")
+            if not path or "-----BEGIN" in str(path):
+                found = "PEM text" if path else "empty"
+                raise ValueError(f"the TLS {what} must be the path of a PEM file, but is {found}")
 
 
 @attrs.frozen(kw_only=True)
 class Settings:
-    """How a mesh behaves. All ranks need the same `wire`, `codec` and `secret`."""
+    """How a mesh behaves. All ranks need the same `wire`, `codec` and `secret`.
+
+    Raises:
+        TypeError, ValueError: naming the setting that is wrong.
+    """
 
     wire: Wire = Wire.NATIVE
     #: Encodes the values of `_object` calls and mailboxes.
     codec: Codec = attrs.field(factory=Pickle)
     #: Ranks prove to each other that they know this. It authenticates; it does not encrypt.
     secret: str | bytes | None = attrs.field(default=None, repr=False)
+    #: Mutual TLS on every TCP connection. Either all ranks use it, or none.
+    tls: TLS | None = None
     #: The longest payload, in bytes, that this rank sends or accepts.
-    max_payload: int = attrs.field(default=4 * 2**30, validator=_byte_count)
+    max_payload: int = 4 * 2**30
     #: A peer's send waits while more bytes than this are unconsumed here, per lane or mailbox.
-    window: int = attrs.field(default=64 * 2**20, validator=_byte_count)
+    window: int = 64 * 2**20
     #: Seconds after which an unreachable host is `PeerLost`. May be infinite.
-    liveness: float = attrs.field(default=30.0, validator=_seconds)
+    liveness: float = 30.0
     #: Seconds after which a waiting call is logged. May be infinite.
-    stall_warning: float = attrs.field(default=60.0, validator=_seconds)
+    stall_warning: float = 60.0
 
     def __attrs_post_init__(self) -> None:
+        for name, convert in _NUMBERS.items():
+            object.__setattr__(self, name, convert(getattr(self, name), name))
         if not isinstance(self.wire, Wire):
             raise TypeError(f"wire must be Wire.NATIVE or Wire.TS_COLLECTIVE, not {self.wire!r}")
         check_codec(self.codec)
+        if not isinstance(self.tls, TLS | None):
+            kind = type(self.tls).__name__
+            raise TypeError(f"tls must be TLS(certificate, key, authority), not {kind}")
+        if self.tls is not None and self.wire is not Wire.NATIVE:
+            raise ValueError("Wire.TS_COLLECTIVE cannot use TLS, since the Rust crate has none")
         if self.secret is None:
             return
         if not isinstance(self.secret, str | bytes):

@@ -1,6 +1,6 @@
 import pytest
 
-from trio_collective._connect import address, attempt, joining
+from trio_collective._connect import address, attempt
 
 
 @pytest.fixture
@@ -10,5 +10,4 @@ def far_apart(monkeypatch):
     def is_loopback(host):
         return address.is_loopback(host) and not host.startswith("127.1.")
 
-    for module in (attempt, joining):
-        monkeypatch.setattr(module, "is_loopback", is_loopback)
+    monkeypatch.setattr(attempt, "is_loopback", is_loopback)

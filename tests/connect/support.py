@@ -11,7 +11,7 @@ import trio
 from trio_collective import CollectiveErrorGroup, Listener, causes, join_mesh, open_mesh
 from trio_collective._connect.address import Address
 from trio_collective._connect.conversation import Conversation
-from trio_collective._connect.launchers import environment
+from trio_collective._connect.variables import environment
 from trio_collective.testing import FakeNetwork, open_cluster, simulated
 from trio_collective.testing._hooks import current_process
 

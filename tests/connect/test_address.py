@@ -26,7 +26,7 @@ from trio_collective._connect.address import (
         ("tcp://[FE80::A%Eth0.5]:80", "[fe80::a%Eth0.5]:80"),
     ],
 )
-def test_c10_an_address_as_typed_equals_its_clean_form(typed, clean):
+def test_an_address_as_typed_equals_its_clean_form(typed, clean):
     assert str(parse_address(typed, "rendezvous")) == clean
 
 
@@ -63,7 +63,7 @@ def test_c10_an_address_as_typed_equals_its_clean_form(typed, clean):
         ("n\N{LATIN SMALL LETTER O WITH STROKE}de:80", "ASCII"),
     ],
 )
-def test_c10_a_bad_address_is_refused_with_its_cause(text, cause):
+def test_a_bad_address_is_refused_with_its_cause(text, cause):
     with pytest.raises(ValueError) as refusal:
         parse_address(text, "SOME_VARIABLE")
     assert str(refusal.value).startswith(f"SOME_VARIABLE is {text!r}: ")

@@ -8,7 +8,7 @@ import trio
 import trio.testing
 
 from trio_collective import InvalidGroup, Listener, join_mesh, open_mesh, wrap_streams
-from trio_collective._connect.launchers import environment
+from trio_collective._connect.variables import environment
 
 from .support import PORT, RENDEZVOUS, ip, open_sockets, run_hosts
 

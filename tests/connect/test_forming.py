@@ -104,7 +104,7 @@ async def test_a_rank_may_bind_long_before_it_opens_the_mesh():
 )
 @pytest.mark.parametrize("latency", [0, (0.001, 0.02)], ids=["near", "far"])
 @seeds(8)
-async def test_c2_every_timeout_names_the_rank_that_never_started(opener, timeouts, latency):
+async def test_every_timeout_names_the_rank_that_never_started(opener, timeouts, latency):
     mains = [member(opener, rank, 4, timeout=timeout) for rank, timeout in enumerate(timeouts)]
     results = await run_hosts(*mains, network=FakeNetwork(latency=latency))
     for result, timeout in zip(results, timeouts, strict=True):
@@ -115,7 +115,7 @@ async def test_c2_every_timeout_names_the_rank_that_never_started(opener, timeou
 
 @both_openers
 @seeds(20)
-async def test_c2_without_rank_0_the_timeout_says_how_dialling_it_failed(opener):
+async def test_without_rank_0_the_timeout_says_how_dialling_it_failed(opener):
     slow = FakeNetwork(latency=(0.1, 0.3))
     _, *results = await run_hosts(
         trio.lowlevel.checkpoint, *members(opener, 3, timeout=9)[1:], network=slow
@@ -141,7 +141,7 @@ async def test_two_ranks_that_cannot_reach_each_other_are_named(opener):
 
 @both_openers
 @seeds(10)
-async def test_c3_two_live_claims_to_one_rank_are_both_named(opener):
+async def test_two_live_claims_to_one_rank_are_both_named(opener):
     results = await run_hosts(*members(opener, 3)[:2], member(opener, 1, 3))
     for result in results:
         text = str(result.cause(HandshakeError))
@@ -153,7 +153,7 @@ async def test_c3_two_live_claims_to_one_rank_are_both_named(opener):
 
 @both_openers
 @seeds(10)
-async def test_c3_a_different_size_is_told_to_all_with_both_claims(opener):
+async def test_a_different_size_is_told_to_all_with_both_claims(opener):
     results = await run_hosts(*members(opener, 4)[:2], member(opener, 2, 5, after=1))
     for result in results:
         text = str(result.cause(HandshakeError))

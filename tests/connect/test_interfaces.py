@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from trio_collective import ConnectTimeout, TransportError, join_mesh
-from trio_collective._connect.launchers import environment
+from trio_collective._connect.variables import environment
 
 from .support import (
     PORT,
@@ -41,7 +41,7 @@ async def look_at_listeners():
 @both_openers
 @pytest.mark.parametrize("first", ["refuses", "is silent", "has no route"])
 @seeds(2)
-async def test_c4_a_name_resolves_late_and_only_its_second_address_works(opener, first):
+async def test_a_name_resolves_late_and_only_its_second_address_works(opener, first):
     network = jittery()
     dud = "127.9.9.9" if first == "has no route" else ip(3)
 
@@ -66,7 +66,7 @@ async def test_a_name_that_never_resolves_is_in_every_timeout():
 
 
 @seeds(5)
-async def test_c5_each_hosts_own_name_resolves_to_127_0_1_1(far_apart):
+async def test_each_hosts_own_name_resolves_to_127_0_1_1(far_apart):
     def look_up(name):
         return ["127.0.1.1" if name == this_host().name else ip(int(name[-1]))]
 
@@ -180,7 +180,7 @@ async def test_an_advertised_address_that_leads_nowhere_is_in_the_timeout():
 
 @pytest.mark.parametrize("at", [RENDEZVOUS, f"rank0:{PORT}"])
 @seeds(1)
-async def test_c9_a_taken_port_is_an_error_at_once(at, far_apart):
+async def test_a_taken_port_is_an_error_at_once(at, far_apart):
     async def main():
         [taken] = await trio.open_tcp_listeners(PORT, host=ip(0))
         async with taken:
@@ -210,7 +210,7 @@ def launched(variables):
 
 
 @seeds(1)
-async def test_c8_torchruns_rank_goes_before_that_of_the_slurm_step_around_it():
+async def test_torchruns_rank_goes_before_that_of_the_slurm_step_around_it():
     slurm = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_JOB_ID": "7"}
     shared = slurm | {"WORLD_SIZE": "4", "TRIO_COLLECTIVE_RENDEZVOUS": RENDEZVOUS}
     results = await run_hosts(*(launched(shared | {"RANK": rank}) for rank in "0321"))
@@ -218,7 +218,7 @@ async def test_c8_torchruns_rank_goes_before_that_of_the_slurm_step_around_it():
 
 
 @seeds(1)
-async def test_c10_variables_as_people_type_them_mean_the_same():
+async def test_variables_as_people_type_them_mean_the_same():
     spellings = [f" rank0:{PORT}\n", f"tcp://rank0:{PORT}", f"TCP://RANK0:{PORT}/", RENDEZVOUS]
     mains = [
         launched(
@@ -238,13 +238,13 @@ async def test_c10_variables_as_people_type_them_mean_the_same():
 
 @both_openers
 @seeds(1)
-async def test_c10_arguments_as_people_type_them_mean_the_same(opener):
+async def test_arguments_as_people_type_them_mean_the_same(opener):
     assert_formed(await run_hosts(*members(opener, 2, at=f" TCP://Rank0:{PORT} ")))
 
 
 @pytest.mark.parametrize(("text", "cause"), [("rank0", "no port"), ("::1:29400", "brackets")])
 @seeds(1)
-async def test_c10_an_address_that_cannot_be_read_names_the_cause_and_its_source(text, cause):
+async def test_an_address_that_cannot_be_read_names_the_cause_and_its_source(text, cause):
     variables = {"PMI_RANK": "1", "PMI_SIZE": "2", "TRIO_COLLECTIVE_RENDEZVOUS": text}
     with pytest.raises(ValueError, match=f"TRIO_COLLECTIVE_RENDEZVOUS is '{text}'.*{cause}"):
         await run_hosts(launched(variables))

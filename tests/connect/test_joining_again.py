@@ -39,7 +39,7 @@ def on_each(size, main):
 
 @both_openers
 @seeds(2)
-async def test_c7_a_killed_mesh_forms_again_20_times(opener):
+async def test_a_killed_mesh_forms_again_20_times(opener):
     formed = []
 
     async def main(rank, generation):
@@ -59,7 +59,7 @@ async def test_c7_a_killed_mesh_forms_again_20_times(opener):
 
 
 @seeds(2)
-async def test_c7_survivors_join_again_whenever_a_rank_is_restarted():
+async def test_survivors_join_again_whenever_a_rank_is_restarted():
     done = trio.Event()
     luck = random.Random(0)
 
@@ -84,7 +84,7 @@ async def test_c7_survivors_join_again_whenever_a_rank_is_restarted():
 
 
 @seeds(5)
-async def test_c7_a_rank_that_still_dials_for_an_old_attempt_does_not_get_in():
+async def test_a_rank_that_still_dials_for_an_old_attempt_does_not_get_in():
     network = jittery()
     fixed = {"bind": "0.0.0.0:5000", "settings": Settings(liveness=1000)}
     async with open_cluster(4, network=network) as cluster:
@@ -158,7 +158,7 @@ async def test_waiting_ranks_outlast_a_restart_of_rank_0():
 
 
 @seeds(3)
-async def test_c3_a_second_rank_0_cannot_serve_the_address_and_disturbs_nobody():
+async def test_a_second_rank_0_cannot_serve_the_address_and_disturbs_nobody():
     *results, second = await run_hosts(*members(by_rendezvous, 2), member(by_rendezvous, 0, 2))
     assert_formed(results)
     assert RENDEZVOUS in str(second.cause(TransportError))
@@ -172,7 +172,7 @@ async def test_a_rank_of_another_job_is_turned_away_and_the_mesh_forms():
 
     *results, other = await run_hosts(in_job("7", 0, 0), in_job("7", 1, 2), in_job("8", 1, 0))
     assert_formed(results)
-    assert "serves job '7', and this is job '8'" in str(other.cause(HandshakeError))
+    assert "serves job '7.0', and this is job '8.0'" in str(other.cause(HandshakeError))
 
 
 @seeds(3)

@@ -7,8 +7,9 @@ import pytest
 import trio
 
 from trio_collective._connect.address import Address
-from trio_collective._connect.launchers import environment, find_placement
-from trio_collective._connect.torch_store import AgentStore
+from trio_collective._connect.launchers import find_launch
+from trio_collective._connect.stores import MasterKey
+from trio_collective._connect.variables import environment
 
 MEET = {"TRIO_COLLECTIVE_RENDEZVOUS": "node0:29400"}
 OURS = {"TRIO_COLLECTIVE_RANK": "1", "TRIO_COLLECTIVE_SIZE": "2"}
@@ -30,7 +31,7 @@ SALLOC = SBATCH | {"SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_ID": "4294967290"}
 def place(variables, rendezvous=None, rank=None, size=None):
     token = environment.set(variables)
     try:
-        return find_placement(rendezvous, rank, size)
+        return find_launch(rendezvous, rank, size)
     finally:
         environment.reset(token)
 
@@ -50,7 +51,7 @@ def test_the_innermost_launcher_gives_rank_size_and_job(variables, expected):
     assert (placement.rank, placement.size, placement.job) == expected
 
 
-def test_c8_torchrun_inside_a_slurm_job():
+def test_torchrun_inside_a_slurm_job():
     assert place(SRUN | TORCHRUN).rank == 3
 
 
@@ -76,7 +77,7 @@ def test_torchrun_gives_its_store_unless_there_is_a_rendezvous():
     assert place(TORCHRUN | MEET).store is None
 
 
-def test_c10_variables_as_people_type_them():
+def test_variables_as_people_type_them():
     typed = {
         "TRIO_COLLECTIVE_RANK": " 01 ",
         "TRIO_COLLECTIVE_SIZE": "2\n",
@@ -146,7 +147,7 @@ def test_a_bad_argument_is_refused_by_name(arguments, kind, message):
 async def test_a_store_without_torch_says_what_to_set(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ImportError, match="set TRIO_COLLECTIVE_RENDEZVOUS"):
-        await AgentStore(Address("127.0.0.1", 1), "").read()
+        await MasterKey(Address("127.0.0.1", 1), "").read()
 
 
 needs_torch = pytest.mark.skipif(
@@ -159,7 +160,7 @@ async def test_a_store_that_is_not_there_is_a_silent_oserror(capfd):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(OSError, match=r"cannot reach torch's store at 127\.0\.0\.1"):
-            await AgentStore(Address(*deaf.getsockname()), "").read()
+            await MasterKey(Address(*deaf.getsockname()), "").read()
     assert capfd.readouterr() == ("", "")
 
 
@@ -168,14 +169,14 @@ USE_A_STORE = """
 import socket, trio
 from torch.distributed import TCPStore
 from trio_collective._connect.address import Address
-from trio_collective._connect.torch_store import AgentStore
+from trio_collective._connect.stores import MasterKey
 
 async def main():
     listener = socket.create_server(("127.0.0.1", 0))
     address = Address(*listener.getsockname())
     server = TCPStore(address.host, address.port, is_master=True, wait_for_workers=False,
                       master_listen_fd=listener.detach())
-    writer, reader, other = (AgentStore(address, name) for name in ("a", "a", "b"))
+    writer, reader, other = (MasterKey(address, name) for name in ("a", "a", "b"))
     print(await reader.read())
     for value in ("first", "second"):
         await writer.publish(value)
@@ -191,7 +192,7 @@ async def main():
         await mute.bind(("127.0.0.1", 0))
         mute.listen()
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(AgentStore(Address(*mute.getsockname()), "").read)
+            nursery.start_soon(MasterKey(Address(*mute.getsockname()), "").read)
             (await mute.accept())[0].close()
             held, _ = await mute.accept()
             await held.recv(1)

@@ -61,7 +61,7 @@ async def test_a_mesh_forms_on_loopback_and_logs_no_warning(way, wire, caplog):
 
 
 @both_ways
-async def test_c6_ipv6(way):
+async def test_ipv6(way):
     with reserved("::1") as address:
         assert address.startswith("[::1]:")
         await assert_forms(await openings(way, address, 3))
@@ -75,7 +75,7 @@ async def test_localhost_is_a_rendezvous_that_needs_no_secret(caplog):
 
 
 @both_ways
-async def test_c7_the_port_serves_again_at_once_20_times(way):
+async def test_the_port_serves_again_at_once_20_times(way):
     with reserved() as address:
         for generation in range(20):
             await assert_forms(await openings(way, address, 3), bytes([generation]))
@@ -90,7 +90,7 @@ async def test_20_meshes_form_at_once(way):
                 nursery.start_soon(assert_forms, ranks, bytes([number]))
 
 
-async def test_c9_a_taken_port_is_named_by_join_mesh_and_by_listener():
+async def test_a_taken_port_is_named_by_join_mesh_and_by_listener():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         with pytest.raises(CollectiveErrorGroup) as caught:

@@ -48,7 +48,7 @@ def says(data):
     ids=["open", "secret", "ts"],
 )
 @seeds(3)
-async def test_c1_strays_do_not_delay_the_mesh(opener, settings):
+async def test_strays_do_not_delay_the_mesh(opener, settings):
     ranks = [member(opener, rank, 3, after=rank, settings=settings) for rank in range(3)]
     *results, _, silent, http = await run_hosts(*ranks, closes, says(b""), says(HTTP))
     assert_formed(results)
@@ -99,7 +99,7 @@ async def test_a_bad_handshake_is_dropped_at_once(opener, data, complaint):
     async def caller():
         async with greeted() as conversation:
             await conversation.write(data)
-            await read_to_end(conversation.stream)
+            await read_to_end(conversation.hand_over())
         return trio.current_time()
 
     result, dropped = await run_hosts(member(opener, 0, 2, timeout=5), caller)
@@ -158,7 +158,7 @@ async def test_a_registration_with_no_real_address_takes_no_place(host):
     async def caller():
         async with greeted() as conversation:
             await conversation.send(Register(hello_of(1, 2), "", "", "NATIVE", (host, 1)))
-            return await read_to_end(conversation.stream)
+            return await read_to_end(conversation.hand_over())
 
     ranks = [member(by_rendezvous, rank, 2, after=rank) for rank in range(2)]
     *results, answer = await run_hosts(*ranks, caller)
@@ -194,7 +194,7 @@ async def test_a_registered_caller_that_speaks_out_of_turn_loses_its_place():
         async with greeted() as conversation:
             await conversation.send(Register(hello_of(1, 3), "", "", "NATIVE", (ip(3), 1)))
             await conversation.send(RollCall())
-            await read_to_end(conversation.stream)
+            await read_to_end(conversation.hand_over())
 
     ranks = [member(by_rendezvous, rank, 3, after=rank) for rank in range(3)]
     assert_formed((await run_hosts(*ranks, caller))[:3])

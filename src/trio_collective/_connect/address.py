@@ -1,7 +1,9 @@
 """Addresses as people type them, checked before they reach a socket."""
 
+import contextlib
 import ipaddress
 import re
+from collections.abc import Iterator
 
 import attrs
 
@@ -24,18 +26,54 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+@attrs.frozen
+class Bind:
+    """Where to listen: at the first of the ports that is free. Port 0 stands for any."""
+
+    host: str
+    ports: range
+
+    @classmethod
+    def at(cls, host: str, port: int) -> "Bind":
+        return cls(host, range(port, port + 1))
+
+    def or_port(self, port: int) -> "Bind":
+        """The same, with `port` if none was given."""
+        return self if self.ports.start else Bind.at(self.host, port)
+
+    def __str__(self) -> str:
+        last = f"-{self.ports[-1]}" if len(self.ports) > 1 else ""
+        return f"{Address(self.host, self.ports.start)}{last}"
+
+
+def parse_bind(text: object, what: str) -> Bind:
+    """As `parse_address`, where the port may be left out, or be a range such as 5000-5010."""
+    with _reading(text, what) as rest:
+        host, ports = _split(rest, port_is_optional=True)
+        if ports is None or "-" not in ports[1:]:
+            return Bind.at(_clean_host(host), _read_port(ports, 0))
+        first, last = (_read_port(port.strip(), None) for port in ports.split("-", 1))
+        if first > last:
+            raise ValueError("a range of ports goes from the lowest to the highest")
+        return Bind(_clean_host(host), range(first, last + 1))
+
+
 def parse_address(text: object, what: str, *, default_port: int | None = None) -> Address:
     """Read ``host:port``, ``[v6]:port`` or either after ``tcp://``; errors name ``what``.
 
     With a ``default_port`` the port may be left out or be 0, and an IPv6 address needs no brackets.
     """
+    with _reading(text, what) as rest:
+        host, port = _split(rest, port_is_optional=default_port is not None)
+        return Address(_clean_host(host), _read_port(port, default_port))
+
+
+@contextlib.contextmanager
+def _reading(text: object, what: str) -> Iterator[str]:
     if not isinstance(text, str):
         raise TypeError(f"{what} must be a string such as 'host:29400', not {type(text).__name__}")
     try:
-        host, port = _split(
-            _without_scheme(text.strip()), port_is_optional=default_port is not None
-        )
-        return Address(_clean_host(host), _read_port(port, default_port))
+        yield _without_scheme(text.strip())
     except ValueError as problem:
         raise ValueError(f"{what} is {text!r}: {problem}") from None
 
@@ -51,6 +89,12 @@ def is_loopback(host: str) -> bool:
     if literal is None:
         return host.lower().removesuffix(".") == "localhost"
     return literal.is_loopback
+
+
+def is_own_machine(host: str) -> bool:
+    """As `is_loopback`, less the rest of 127/8, where the fake network has its separate hosts."""
+    literal = _literal(host)
+    return is_loopback(host) and (literal is None or literal.packed[1] == 0)
 
 
 def is_wildcard(host: str) -> bool:

@@ -1,10 +1,11 @@
 """One rank's attempt to form a mesh: its deadline, what went wrong, and dialling and accepting."""
 
+import contextlib
 import errno
 import itertools
+import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator
-from contextlib import asynccontextmanager
 from typing import Any, Final, TypeVar
 
 import trio
@@ -17,27 +18,60 @@ from .._wire.hello import Hello
 from .._wire.limits import WireError
 from .address import Address, is_loopback
 from .conversation import Conversation, HungUp, Stranger
-from .listener import allow_reuse, host_of, new_socket, resolve
+from .listener import host_of, open_stream, resolve
+from .tls import Contexts
 
 T = TypeVar("T")
 
-#: Seconds that a caller has to say who it is, and that a dialler waits for a greeting.
+#: Seconds that either side of a handshake has for each answer.
 HANDSHAKE_TIME: Final = 10.0
+#: The same, once that has proved too short.
+_SLOW_HANDSHAKE_TIME: Final = 60.0
 #: Callers that may be in their handshake at once, beyond one for each rank.
 SPARE_HANDSHAKES: Final = 64
 _DETAILS_KEPT: Final = 16
 
 
 class Attempt:
-    def __init__(self, engine: Engine, timeout: float) -> None:
+    """Invariants:
+
+    - Every connection that it makes or accepts goes to the engine, or is closed by `close`.
+    - A caller that has not proved the secret and TLS, where they are set, cannot fail the engine.
+    - What strangers can make it hold is bounded: in number, in time, and in the details kept.
+    - Its tasks are protected from Ctrl-C, which therefore arrives only where the caller awaits.
+    """
+
+    def __init__(self, engine: Engine, timeout: float, tls: Contexts | None = None) -> None:
         self.engine = engine
         self.deadline = trio.current_time() + timeout
         #: Shared by the ranks that met at one rendezvous. Empty without one.
         self.identity = ""
+        #: The settings' secret, or else one that came through a store.
+        self.secret = engine.settings.secret
+        self.tls = tls
+        #: Whether the log has been told that strangers could join.
+        self.warned = False
         self._details: dict[Hashable, str] = {}
         self._handshakes: dict[trio.CancelScope, None] = {}
-        self._warned = False
+        self._conversations: set[Conversation] = set()
+        self._patience = HANDSHAKE_TIME
         engine.handlers[GiveUp] = self._on_give_up
+
+    def close(self) -> None:
+        """Close what the engine has not got. It does not await, so Ctrl-C cannot cut it short."""
+        for conversation in list(self._conversations):
+            self.drop(conversation)
+
+    def drop(self, conversation: Conversation) -> None:
+        self._conversations.discard(conversation)
+        if not conversation.handed_over:
+            conversation.socket.close()
+
+    def _converse(self, stream: trio.SocketStream, where: str) -> Conversation:
+        guard(stream, self.engine.settings.liveness)
+        conversation = Conversation(stream, where)
+        self._conversations.add(conversation)
+        return conversation
 
     def hello(self) -> Hello:
         engine, settings = self.engine, self.engine.settings
@@ -62,7 +96,7 @@ class Attempt:
 
     def fail_for(self, error: OSError) -> None:
         reason = error.strerror or str(error)
-        if _out_of_descriptors(error):
+        if _out_of_descriptors(error) and hasattr(os, "sysconf"):
             # Not the resource module, since importing it would take a descriptor.
             limit = os.sysconf("SC_OPEN_MAX")
             reason = (
@@ -76,18 +110,20 @@ class Attempt:
 
     def warn_if_exposed(self, sock: trio.socket.SocketType) -> None:
         where = Address(*sock.getsockname()[:2])
-        if self.engine.settings.secret is None and not is_loopback(where.host) and not self._warned:
-            self._warned = True
+        guarded = self.engine.settings.secret is not None or self.tls is not None
+        if not guarded and not is_loopback(where.host) and not self.warned:
+            self.warned = True
             logger.warning(
-                "rank %d listens on %s with no secret, so whoever can reach it can join the mesh; "
-                "set Settings.secret or TRIO_COLLECTIVE_SECRET",
+                "rank %d listens on %s with no secret, so whoever can reach %s can join the mesh; "
+                "set Settings.secret or, for join_mesh, TRIO_COLLECTIVE_SECRET",
                 self.engine.rank,
                 where,
+                "it" if self.secret is None else "the store",
             )
 
     # Dialling
 
-    @asynccontextmanager
+    @contextlib.asynccontextmanager
     async def dial(
         self, who: str, address: Address, tries: int, *, greet: bool
     ) -> AsyncIterator[Conversation | None]:
@@ -99,18 +135,19 @@ class Attempt:
             targets = []
             self._dial_failed(who, where, error)
         # One that is silent must not keep the others waiting for long.
-        patience = (
-            HANDSHAKE_TIME if len(targets) == 1 else min(2.0 ** min(tries, 9), HANDSHAKE_TIME)
-        )
+        limit = math.inf if len(targets) == 1 else 2.0 ** min(tries, 9)
         for family, target in targets:
             # A try that the deadline cuts short says less than the one before it.
             if who not in self._details:
                 self.note(who, f"{where}: no answer")
             try:
-                with trio.move_on_after(patience):
-                    conversation = await self._connect(where, family, target, greet)
+                # Most tries are short: the kernel redials a silent host ever more rarely.
+                patience = min(limit, self._patience if tries % 3 == 2 else HANDSHAKE_TIME)
+                if conversation := await self._connect(where, family, target, patience, greet):
                     self.note(who, None)
                     break
+                if patience >= HANDSHAKE_TIME:
+                    self._patience = _SLOW_HANDSHAKE_TIME
                 self.note(who, f"{where}: no answer")
             except (OSError, HungUp, WireError) as error:
                 self._dial_failed(who, where, error)
@@ -122,24 +159,24 @@ class Attempt:
             self._dial_failed(where, where, error)
         finally:
             if conversation is not None:
-                await conversation.close()
+                self.drop(conversation)
 
-    async def _connect(self, where: str, family: int, target: Any, greet: bool) -> Conversation:
-        sock = new_socket(family)
-        try:
-            allow_reuse(sock)
-            await sock.connect(target)
-            if sock.getsockname() == sock.getpeername():
-                # With no listener there, the kernel can connect a socket to itself.
-                raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
-            conversation = Conversation(trio.SocketStream(sock), where)
-            guard(conversation.stream, self.engine.settings.liveness)
+    async def _connect(
+        self, where: str, family: int, target: Any, patience: float, greet: bool
+    ) -> Conversation | None:
+        """None if some answer took longer than `patience`."""
+        with trio.move_on_after(patience) as timeout:
+            conversation = self._converse(await open_stream(family, target), where)
+        if timeout.cancelled_caught:
+            return None
+        with contextlib.ExitStack() as failing, conversation.patience(patience):
+            failing.callback(self.drop, conversation)
             if greet:
-                await conversation.greet(self.engine.settings.secret)
-        except BaseException:
-            sock.close()
-            raise
-        return conversation
+                borrowed = self.secret != self.engine.settings.secret
+                await conversation.greet(self.secret, self.tls, stale=borrowed)
+            failing.pop_all()
+            return conversation
+        return None
 
     def _dial_failed(self, key: str, where: str, error: Exception) -> None:
         if isinstance(error, OSError) and _out_of_descriptors(error):
@@ -149,13 +186,17 @@ class Attempt:
 
     # Accepting
 
+    @trio.lowlevel.enable_ki_protection
     async def serve(
         self,
         sock: trio.socket.SocketType,
         identify: Callable[[Conversation], Awaitable[T]],
         admit: Callable[[Conversation, T], Awaitable[None]],
     ) -> None:
-        """Accept callers until cancelled. `identify` is bounded in time and number."""
+        """Accept callers until cancelled. `identify` is bounded in time and number.
+
+        A connection is closed when `admit` ends, unless it is handed over or kept.
+        """
         self.warn_if_exposed(sock)
         listener = trio.SocketListener(sock)
         async with trio.open_nursery() as nursery:
@@ -165,35 +206,37 @@ class Attempt:
                 except OSError as error:
                     self.fail_for(error)
                     return
-                guard(stream, self.engine.settings.liveness)
-                scope = trio.move_on_after(HANDSHAKE_TIME)
-                self._handshakes[scope] = None
+                try:
+                    host = host_of(stream.socket.getpeername())
+                except OSError:
+                    host = "an unknown host"
+                conversation = self._converse(stream, f"a caller from {host}")
+                place = trio.CancelScope()
+                self._handshakes[place] = None
                 if len(self._handshakes) > self.engine.size + SPARE_HANDSHAKES:
                     # The oldest goes, so that silent callers cannot keep the ranks out.
                     oldest = next(iter(self._handshakes))
                     del self._handshakes[oldest]
                     oldest.cancel()
-                nursery.start_soon(self._receive_caller, stream, scope, identify, admit)
+                nursery.start_soon(self._receive_caller, conversation, place, identify, admit)
 
+    @trio.lowlevel.enable_ki_protection
     async def _receive_caller(
         self,
-        stream: trio.SocketStream,
-        scope: trio.CancelScope,
+        conversation: Conversation,
+        place: trio.CancelScope,
         identify: Callable[[Conversation], Awaitable[T]],
         admit: Callable[[Conversation, T], Awaitable[None]],
     ) -> None:
         try:
-            host = host_of(stream.socket.getpeername())
-        except OSError:
-            host = "an unknown host"
-        conversation = Conversation(stream, f"a caller from {host}")
-        try:
             try:
-                with scope:
+                with place, conversation.patience(self._patience) as timeout:
                     claim = await identify(conversation)
             finally:
-                self._handshakes.pop(scope, None)
-            if not scope.cancelled_caught:
+                self._handshakes.pop(place, None)
+            if timeout.cancelled_caught:
+                self._patience = _SLOW_HANDSHAKE_TIME
+            elif not place.cancelled_caught:
                 await admit(conversation, claim)
         except HandshakeError as error:
             self.engine.fail(error)
@@ -205,7 +248,8 @@ class Attempt:
         except HungUp:
             pass
         finally:
-            await conversation.close()
+            if not conversation.kept:
+                self.drop(conversation)
 
 
 def pauses() -> Iterator[tuple[int, float]]:

@@ -14,9 +14,8 @@ import trio
 from .._engine.herald import lone_error
 from .._errors import Abandoned, CollectiveErrorGroup, ConnectTimeout, PeerClosed, causes
 from .._text import printable
-from .launchers import RANK_VARIABLE, read_variable
+from .variables import NOTES_VARIABLE, RANK_VARIABLE, read_variable
 
-NOTES_VARIABLE = "_TRIO_COLLECTIVE_NOTES"
 _BRIEF_LENGTH = 300
 
 

@@ -8,7 +8,7 @@ import trio
 
 from .._engine import ending
 from .._engine.core import Engine
-from .._engine.link import diagnose, guard
+from .._engine.link import diagnose
 from .._engine.mismatch import retell
 from .._errors import HandshakeError, name_rank
 from .._wire import ts
@@ -67,6 +67,12 @@ def obey(engine: Engine, answer: Handshake, sender: int) -> None:
 
 
 class Forming:
+    """Invariants:
+
+    - A rank is attached at most once, and only after both sides have accepted the other's claim.
+    - Each way in ends with every rank ready, or with the engine failed.
+    """
+
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._engine = attempt, attempt.engine
         self._native = attempt.engine.wire.has_control
@@ -113,15 +119,15 @@ class Forming:
         await trio.lowlevel.checkpoint()
         await ending.begin(self._engine)
 
+    @trio.lowlevel.enable_ki_protection
     async def _shake_hands(self, rank: int, conversation: Conversation) -> None:
         engine = self._engine
-        guard(conversation.stream, engine.settings.liveness)
         try:
             if rank > engine.rank:
                 await self._admit(conversation, await self._identify(conversation), expected=rank)
                 return
             if self._native:
-                await conversation.greet(engine.settings.secret)
+                await conversation.greet(self._attempt.secret)
             await self._introduce(conversation, rank)
         except HandshakeError as error:
             engine.fail(error)
@@ -132,6 +138,7 @@ class Forming:
         except HungUp as error:
             await engine.suspect(diagnose(rank, error if error.__cause__ else None))
 
+    @trio.lowlevel.enable_ki_protection
     async def _dial(self, rank: int, address: Address) -> None:
         for tries, pause in pauses():
             try:
@@ -180,7 +187,7 @@ class Forming:
         if not self._native:
             rank, size = await conversation.read_ts_claim()
             return Hello(rank, size, self._attempt.identity, "", 0, 1, 1)
-        await conversation.answer(self._engine.settings.secret)
+        await conversation.answer(self._attempt.secret, self._attempt.tls)
         message = await conversation.receive()
         if not isinstance(message, Hello) or message.attempt != self._attempt.identity:
             await conversation.send(TryLater("it belongs to another mesh, or another attempt"))

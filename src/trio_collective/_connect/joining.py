@@ -12,108 +12,132 @@ import trio
 
 from .._engine.ending import GRACE
 from .._errors import HandshakeError
+from .._settings import Wire
 from .._wire.control import Failure
 from .._wire.hello import Register, RollCall, Table
 from .._wire.limits import WireError
-from .address import Address, is_literal, is_loopback, is_wildcard, parse_address
+from .address import Address, Bind, is_literal, is_own_machine, is_wildcard
 from .attempt import Attempt, pauses
 from .conversation import Conversation, HungUp
 from .forming import Forming, dialable, obey
-from .launchers import RENDEZVOUS_VARIABLE, Placement
-from .listener import NOT_LOCAL, host_of, listen, listen_at, listen_everywhere, new_socket, resolve
+from .launchers import Launch
+from .listener import (
+    NOT_LOCAL,
+    Sockets,
+    host_of,
+    listen,
+    listen_at,
+    listen_everywhere,
+    resolve,
+    route_to,
+)
 from .rendezvous import Rendezvous
-from .torch_store import AgentStore
+from .stores import Invitation, MasterKey, Store, StoreKey
 
 _WHO: Final = "the rendezvous"
-#: The rendezvous that this run serves, each with its mesh's name and an event for its end.
+#: The ports at which this run serves ranks, each with its mesh's name and an event for its end.
 _serving: Final = trio.lowlevel.RunVar[dict[Address, tuple[str, trio.Event]]]("serving")
 
 
 @attrs.frozen
-class Options:
-    placement: Placement
+class JoinRequest:
+    """`join_mesh`'s arguments, checked and completed."""
+
+    launch: Launch
     name: str
+    store: Store | None
+    bind: Bind | None
     #: A port of 0 stands for none given.
-    bind: Address | None
     advertise: Address | None
 
 
-def _loopback_by_accident(host: str, resolved: str) -> bool:
-    """Debian maps a machine's own name to 127.0.1.1, while other machines get its real address."""
-    return is_loopback(resolved) and not is_literal(host) and not is_loopback(host)
+async def join(attempt: Attempt, request: JoinRequest) -> None:
+    """Attach a connection to every other rank, or fail the engine."""
+    engine = attempt.engine
+    awaited = [0] if engine.rank > 0 else range(1, engine.size)
+    engine.holdup = lambda: attempt.timed_out(awaited)
+    if engine.size == 1:
+        return
+    role = (_Follower if engine.rank > 0 else _Leader)(attempt, request)
+    try:
+        await role.run()
+    except HandshakeError as error:
+        engine.fail(error)
+    except OSError as error:
+        attempt.fail_for(error)
+    finally:
+        role.close()
 
 
-class Joining:
-    def __init__(self, attempt: Attempt, options: Options) -> None:
-        self._attempt, self._engine, self._options = attempt, attempt.engine, options
-        self._placement = placement = options.placement
-        self._store = AgentStore(placement.store, options.name) if placement.store else None
-        self._sockets: list[trio.socket.SocketType] = []
+class _Role:
+    """What rank 0 and the others share: the store, if there is one, and listening sockets."""
 
-    async def run(self) -> None:
-        awaited = [0] if self._engine.rank > 0 else range(1, self._engine.size)
-        self._engine.holdup = lambda: self._attempt.timed_out(awaited)
-        try:
-            if self._engine.rank > 0:
-                await self._follow()
-            elif self._engine.size > 1:
-                await self._lead()
-        except HandshakeError as error:
-            self._engine.fail(error)
-        except OSError as error:
-            self._attempt.fail_for(error)
-        finally:
-            self._stop_listening()
-            if self._store is not None:
-                self._store.close()
+    def __init__(self, attempt: Attempt, request: JoinRequest) -> None:
+        self._attempt, self._engine = attempt, attempt.engine
+        self._request, self._launch = request, request.launch
+        self._sockets: Sockets = []
+        self._key: StoreKey | None = None
+        if request.store is not None:
+            self._key = StoreKey(request.store, request.name)
+        elif request.launch.master is not None:
+            self._key = MasterKey(request.launch.master, request.name)
 
-    def _stop_listening(self) -> None:
-        while self._sockets:
-            self._sockets.pop().close()
+    def close(self) -> None:
+        _close_all(self._sockets)
+        if self._key is not None:
+            self._key.close()
 
-    async def _listen_near(self, local_host: str, target: Address) -> Address:
-        """Listen on the interface by which `target` is reached; return what to advertise."""
-        bind, advertise = self._options.bind, self._options.advertise
-        self._stop_listening()
+    def _known_otherwise(self, host: str, resolved: str) -> bool:
+        """Whether `host` means loopback here, while ranks elsewhere may know another address.
+
+        Debian maps a machine's own name to 127.0.1.1, and torchrun's first node may be told that
+        the master is localhost.
+        """
+        by_name = not is_literal(host) and not is_own_machine(host)
+        return is_own_machine(resolved) and (by_name or self._launch.spans_hosts)
+
+    async def _listen_near(self, local_host: str, *, everywhere: bool) -> Address:
+        """Listen on the interface that has `local_host`; return what to advertise."""
+        bind, advertise = self._request.bind, self._request.advertise
+        _close_all(self._sockets)
         # Nothing could forward an advertised port to one that is chosen at random.
         port = advertise.port if advertise is not None else 0
         if bind is not None:
-            sock = await listen_at(Address(bind.host, bind.port or port))
-        elif _loopback_by_accident(target.host, local_host):
+            sock = await listen_at(bind.or_port(port))
+        elif everywhere:
             sock = await listen_everywhere(port)
         else:
-            sock = await listen_at(Address(local_host, port))
+            sock = await listen_at(Bind.at(local_host, port))
         self._sockets.append(sock)
         host, port = sock.getsockname()[:2]
         if advertise is not None:
             return Address(advertise.host, advertise.port or port)
-        return Address(local_host if is_wildcard(host) else host, port)
+        # A wildcard that is left stands for the machine at which the ranks meet.
+        known = is_wildcard(host) and not is_own_machine(local_host)
+        return Address(local_host if known else host, port)
 
-    def _store_failed(self, error: OSError) -> None:
-        if not self._placement.store_is_agents:
-            raise ValueError(
-                f"nothing serves torch's store at {self._placement.store} ({error}): set "
-                f"{RENDEZVOUS_VARIABLE} to a free host:port on rank 0's machine"
-            ) from error
-        self._attempt.note("store", f"torchrun's store at {self._placement.store}: {error}")
 
-    # Rank 0
-
-    async def _lead(self) -> None:
-        attempt, placement = self._attempt, self._placement
+class _Leader(_Role):
+    async def run(self) -> None:
+        attempt, launch = self._attempt, self._launch
         attempt.identity = secrets.token_hex(16)
         async with contextlib.AsyncExitStack() as stack:
             with trio.move_on_at(attempt.deadline) as timeout:
-                if placement.rendezvous is None:
-                    await self._publish()
-                else:
-                    await stack.enter_async_context(self._take_turn(placement.rendezvous))
-                    await self._listen_at_rendezvous(placement.rendezvous)
+                if launch.rendezvous is not None:
+                    await stack.enter_async_context(self._take_turn(launch.rendezvous))
+                    await self._listen_at(launch.rendezvous, self._request.bind, self._sockets)
+                elif isinstance(self._key, MasterKey) and not launch.agent_serves:
+                    await stack.enter_async_context(self._take_turn(self._key.address))
+                    await self._serve_store(self._key)
+                if self._key is not None:
+                    await self._publish(self._key)
             if timeout.cancelled_caught:
                 return self._engine.fail(self._engine.holdup())
-            name, published = self._options.name, placement.rendezvous is None
-            await Rendezvous(attempt, name, placement.job, published=published).serve(self._sockets)
-            self._stop_listening()
+            published = self._key is not None
+            rendezvous = Rendezvous(attempt, self._request.name, launch.job, published=published)
+            await rendezvous.serve(self._sockets)
+            # Before any rank can enter, and so go on to a store of its own at MASTER_PORT.
+            self.close()
         await Forming(attempt).over_tcp(None, {})
 
     @contextlib.asynccontextmanager
@@ -121,17 +145,17 @@ class Joining:
         """Let meshes of different names, joined at once, share one port."""
         serving = _serving.get({})
         _serving.set(serving)
-        while address in serving and serving[address][0] != self._options.name:
+        while address in serving and serving[address][0] != self._request.name:
             other, served = serving[address]
             self._attempt.note("turn", f"{address} was still serving the mesh named {other!r}")
             await served.wait()
         self._attempt.note("turn", None)
-        turn = (self._options.name, trio.Event())
+        turn = (self._request.name, trio.Event())
         serving.setdefault(address, turn)
         try:
             yield
         finally:
-            self._stop_listening()
+            self.close()
             if serving.get(address) is turn:
                 del serving[address]
             turn[1].set()
@@ -148,58 +172,92 @@ class Joining:
                 self._attempt.note(address, None)
                 return targets
 
-    async def _listen_at_rendezvous(self, address: Address) -> None:
-        bind = self._options.bind
+    async def _listen_at(self, address: Address, bind: Bind | None, sockets: Sockets) -> None:
+        """Add to `sockets` what it takes to be reached at `address`."""
         if bind is not None:
-            bind = Address(bind.host, bind.port or address.port)
-            self._sockets.append(await listen_at(bind))
-            if is_wildcard(bind.host) and bind.port == address.port:
+            # Nobody could know which port of a range was free, and nobody dials rank 0 there.
+            port = bind.ports[0] if len(bind.ports) == 1 else 0
+            sockets.append(await listen_at(Bind.at(bind.host, port or address.port)))
+            if is_wildcard(bind.host) and port in (0, address.port):
                 return
         targets = await self._resolve_patiently(address)
         if bind is None and any(
-            _loopback_by_accident(address.host, host_of(t)) for _, t in targets
+            self._known_otherwise(address.host, host_of(t)) for _, t in targets
         ):
-            targets = []
-        bound = [sock.getsockname() for sock in self._sockets]
+            return sockets.append(await listen_everywhere(address.port))
+        bound = [sock.getsockname() for sock in sockets]
         for family, target in targets:
             try:
                 if target not in bound:
-                    self._sockets.append(await listen(family, target))
+                    sockets.append(await listen(family, target))
             except OSError as error:
                 if error.errno not in NOT_LOCAL:
                     raise
-        if self._sockets:
+        if sockets:
             return
+        foreign = f"{address}, which is not an address of its machine, {self._attempt.hello().host}"
         if is_literal(address.host):
             raise OSError(
                 errno.EADDRNOTAVAIL,
-                f"rank 0 cannot serve the rendezvous at {address}, which is not an address of its "
-                "machine; if connections to it are forwarded here, pass bind=",
+                f"rank 0 cannot serve the rendezvous at {foreign}; if connections to it are "
+                "forwarded here, pass bind=",
             )
         # The name may be that of a load balancer, or mean something else on other machines.
-        self._sockets.append(await listen_everywhere(address.port))
+        self._attempt.note("foreign", f"rank 0 waits to be dialled at {foreign}")
+        sockets.append(await listen_everywhere(address.port))
 
-    async def _publish(self) -> None:
-        store = self._placement.store
-        assert self._store is not None and store is not None
-        family, target = (await self._resolve_patiently(store))[0]
-        with new_socket(family, socket.SOCK_DGRAM) as probe:
-            await probe.connect(target)  # this only picks a route
-            address = await self._listen_near(host_of(probe.getsockname()), store)
-        overridden = self._options.bind or self._options.advertise
-        if _loopback_by_accident(store.host, address.host) and not overridden:
-            address = Address(store.host, address.port)
+    async def _serve_store(self, key: MasterKey) -> None:
+        """Serve the store at MASTER_ADDR, as `init_process_group` would, unless that has."""
+        sockets: Sockets = []
+        try:
+            await self._listen_at(key.address, None, sockets)
+            await key.serve(sockets)
+        except OSError as error:
+            if error.errno not in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
+                raise
+        finally:
+            _close_all(sockets)
+
+    async def _publish(self, key: StoreKey) -> None:
+        attempt, secret = self._attempt, ""
+        host = attempt.hello().host
+        address = await (
+            self._listen_by_name(host) if key.address is None else self._listen_by(key)
+        )
+        if is_own_machine(address.host):
+            attempt.note("loopback", f"rank 0 listens at {address}, for its own machine only")
+        native = self._engine.settings.wire is Wire.NATIVE
+        if self._request.store is not None and attempt.secret is None and native:
+            attempt.secret = secret = secrets.token_hex(32)
         for _, pause in pauses():
             try:
-                await self._store.publish(f"{self._attempt.identity} {address}")
-                return
+                await key.publish(Invitation(attempt.identity, address, host, secret))
+                return attempt.note("store", None)
             except OSError as error:
-                self._store_failed(error)
+                attempt.note("store", str(error))
             await trio.sleep(pause)
 
-    # The other ranks
+    async def _listen_by(self, key: StoreKey) -> Address:
+        """Listen on the interface by which the store is reached."""
+        assert key.address is not None
+        local_host = await route_to(*(await self._resolve_patiently(key.address))[0])
+        host = key.address.host
+        everywhere = is_wildcard(host) or self._known_otherwise(host, local_host)
+        return await self._listen_near(local_host, everywhere=everywhere)
 
-    async def _follow(self) -> None:
+    async def _listen_by_name(self, host: str) -> Address:
+        """Listen where this machine's name leads: a store in a file says nothing of the network."""
+        try:
+            local_host = host_of((await resolve(Address(host, 0)))[0][1])
+        except (socket.gaierror, UnicodeError):
+            host = local_host = "127.0.0.1"
+        everywhere = self._known_otherwise(host, local_host)
+        address = await self._listen_near(local_host, everywhere=everywhere)
+        return Address(host, address.port) if is_wildcard(address.host) else address
+
+
+class _Follower(_Role):
+    async def run(self) -> None:
         attempt = self._attempt
         for tries, pause in pauses():
             if (addresses := await self._visit(tries)) is not None:
@@ -208,48 +266,60 @@ class Joining:
             if trio.current_time() >= attempt.deadline:
                 return self._engine.fail(self._engine.holdup())
 
-    async def _find_rendezvous(self) -> Address | None:
-        if self._store is None:
-            return self._placement.rendezvous
-        # Keys outlive restarts, so this may be an old attempt's: read it anew for each try.
-        try:
-            value = await self._store.read()
-        except OSError as error:
-            self._store_failed(error)
-            return None
-        self._attempt.note("store", None if value else "rank 0 has published no address")
-        if value is None:
-            return None
-        self._attempt.identity, _, address = value.partition(" ")
-        return parse_address(address, "the address in torchrun's store")
-
     async def _visit(self, tries: int) -> dict[int, Address] | None:
         """One try at the rendezvous. Returns the addresses to dial, if it gave them."""
         async with contextlib.AsyncExitStack() as stack:
             conversation = None
             with trio.move_on_at(self._attempt.deadline) as timeout:
-                if (address := await self._find_rendezvous()) is not None:
+                invitation = None if self._key is None else await self._read_invitation(self._key)
+                address = self._launch.rendezvous if invitation is None else invitation.address
+                if address is not None:
                     began = trio.current_time()
                     dialling = self._attempt.dial(_WHO, address, tries, greet=True)
                     if conversation := await stack.enter_async_context(dialling):
                         round_trips = trio.current_time() - began
                         return await self._register(conversation, address)
+                    if invitation is not None:
+                        self._check_reach(invitation)
             if timeout.cancelled_caught and conversation is not None:
                 await self._ask_who_is_missing(conversation, GRACE + round_trips)
         return None
+
+    async def _read_invitation(self, key: StoreKey) -> Invitation | None:
+        """Keys outlive restarts, so this may be an old attempt's: it is read anew for each try."""
+        attempt = self._attempt
+        try:
+            invitation = await key.read()
+        except OSError as error:
+            attempt.note("store", str(error))
+            return None
+        attempt.note("store", None if invitation else "rank 0 has published no address")
+        if invitation is None:
+            return None
+        attempt.identity = invitation.identity
+        if self._request.store is not None and self._engine.settings.secret is None:
+            attempt.secret = invitation.secret or None
+        if is_wildcard(invitation.address.host) and key.address is not None:
+            address = Address(key.address.host, invitation.address.port)
+            return attrs.evolve(invitation, address=address, host="")
+        return invitation
+
+    def _check_reach(self, invitation: Invitation) -> None:
+        here = self._attempt.hello().host
+        if is_own_machine(invitation.address.host) and invitation.host not in ("", here):
+            raise HandshakeError(
+                f"rank 0 listens at {invitation.address} on {invitation.host}, which rank "
+                f"{self._engine.rank} cannot reach from {here}: on rank 0, pass bind= with an "
+                "address that other machines can dial"
+            )
 
     async def _register(
         self, conversation: Conversation, rendezvous: Address
     ) -> dict[int, Address] | None:
         attempt, engine = self._attempt, self._engine
-        assert isinstance(conversation.stream, trio.SocketStream)
-        try:
-            sock = conversation.stream.socket
-            here, there = host_of(sock.getsockname()), host_of(sock.getpeername())
-        except OSError as error:
-            raise HungUp(f"the connection broke ({error})") from error
-        own = await self._listen_near(here, rendezvous)
-        name, job, wire = self._options.name, self._placement.job, engine.settings.wire.name
+        here, there = conversation.hosts()
+        own = await self._listen_near(here, everywhere=self._known_otherwise(rendezvous.host, here))
+        name, job, wire = self._request.name, self._launch.job, engine.settings.wire.name
         await conversation.send(Register(attempt.hello(), name, job, wire, (own.host, own.port)))
         attempt.note(_WHO, f"{conversation.where} answers, and rank 0's log names who is missing")
         try:
@@ -267,19 +337,21 @@ class Joining:
         table = [dialable(*address) for address in answer.addresses]
         attempt.identity = answer.hello.attempt
         engine.attach(0, conversation.hand_over(), answer.hello)
-        # A rank that reached the rendezvous by loopback is on the rendezvous's machine.
-        remote = not is_loopback(there)
         return {
-            rank: Address(there, address.port) if remote and is_loopback(address.host) else address
+            rank: Address(there, address.port) if is_wildcard(address.host) else address
             for rank, address in enumerate(table, start=1)
         }
 
     async def _ask_who_is_missing(self, conversation: Conversation, patience: float) -> None:
-        assert isinstance(conversation.stream, trio.SocketStream)
         self._attempt.note(_WHO, f"{conversation.where} answered, but did not say who is missing")
-        with trio.move_on_after(patience), contextlib.suppress(trio.BrokenResourceError):
-            await conversation.stream.send_eof()
+        with trio.move_on_after(patience):
+            conversation.half_close()
             while isinstance(answer := await conversation.receive(), RollCall):
                 pass
             if isinstance(answer, Failure) and answer.causes:
                 obey(self._engine, answer, 0)
+
+
+def _close_all(sockets: Sockets) -> None:
+    while sockets:
+        sockets.pop().close()

@@ -1,98 +1,124 @@
-"""Where this process stands in its job: from arguments, or from its launcher's variables."""
+"""Where this process stands in its job, and where the job meets: by arguments, or its launcher."""
 
-import operator
-import os
-import re
-from collections.abc import Mapping
-from contextvars import ContextVar
+import importlib.util
+from typing import Final
 
 import attrs
 
+from .._checks import as_int
 from .._wire.limits import MAX_RANKS
+from . import slurm
 from .address import MAX_PORT, Address, parse_address
-
-RANK_VARIABLE = "TRIO_COLLECTIVE_RANK"
-SIZE_VARIABLE = "TRIO_COLLECTIVE_SIZE"
-RENDEZVOUS_VARIABLE = "TRIO_COLLECTIVE_RENDEZVOUS"
-SECRET_VARIABLE = "TRIO_COLLECTIVE_SECRET"
-
-# Slurm numbers its own steps from here up: the batch script, and the shell that salloc starts.
-_SLURM_RESERVED_STEPS = 0xFFFFFFF0
-
-# The only way to the environment, so that ranks in one process can each have their own.
-environment: ContextVar[Mapping[str, str]] = ContextVar("environment", default=os.environ)
+from .variables import (
+    NOTES_VARIABLE,
+    RANK_VARIABLE,
+    RENDEZVOUS_VARIABLE,
+    SIZE_VARIABLE,
+    need_number,
+    read_number,
+    read_variable,
+)
+from .variables import SECRET_VARIABLE as SECRET_VARIABLE
+from .variables import environment as environment
 
 
 @attrs.frozen
 class Placement:
-    """This rank's place, and where to meet. Only a lone rank may lack both addresses."""
+    """This process's place in its job."""
 
     rank: int
     size: int
-    rendezvous: Address | None
-    # torch's key-value store, and whether torchrun's agent is already serving it.
-    store: Address | None
-    store_is_agents: bool
-    # The same on all ranks of one job, restarted ones included; empty if there is no such thing.
-    job: str
-    secret: str | None = attrs.field(repr=False)
+
+
+def placement() -> Placement:
+    """The rank and size that `join_mesh()` would take from the launcher. It connects to nothing.
+
+    Raises:
+        ValueError: if no launcher started this process, or its variables are wrong.
+    """
+    return _find_placement(None, None)[0]
 
 
 @attrs.frozen
-class _Family:
-    """The variables that one launcher sets."""
+class Launch:
+    """What `join_mesh` needs to know. Ranks meet at `rendezvous`, or else through a store."""
 
-    launcher: str
+    rank: int
+    size: int
+    #: The launcher that gave the rank or the size, if any did.
+    launcher: str | None
+    #: The same on all ranks of one job, restarted ones included; empty if there is no such thing.
+    job: str = ""
+    rendezvous: Address | None = None
+    #: Where torch's own store is, by MASTER_ADDR and MASTER_PORT.
+    master: Address | None = None
+    #: Whether torchrun's agent serves that store. If not, it may be up to rank 0.
+    agent_serves: bool = False
+    #: Whether torchrun has ranks on other machines, which may know this one by another address.
+    spans_hosts: bool = False
+
+
+@attrs.frozen
+class _Launcher:
+    """A launcher's name, and the variables that it sets."""
+
+    name: str
     rank: str
     size: str
     job: tuple[str, ...] = ()
 
+    def is_present(self) -> bool:
+        return read_variable(self.rank) is not None or read_variable(self.size) is not None
 
-_TORCHRUN = _Family("torchrun", "RANK", "WORLD_SIZE", ("TORCHELASTIC_RUN_ID",))
-# SLURM_NTASKS would not do: it is the allocation's, and a step may have fewer tasks.
-_SLURM = _Family("Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ("SLURM_JOB_ID",))
 
-# Innermost first: torchrun is often started by mpiexec or srun, and mpiexec starts through srun.
-_FAMILIES = (
-    _Family("the environment", RANK_VARIABLE, SIZE_VARIABLE),
-    _TORCHRUN,
-    _Family(
-        "Open MPI",
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
-    ),
-    _Family("mpiexec", "PMI_RANK", "PMI_SIZE"),
-    _SLURM,
+_OURS: Final = _Launcher("the environment", RANK_VARIABLE, SIZE_VARIABLE)
+_RUN: Final = _Launcher("trio-collective run", RANK_VARIABLE, SIZE_VARIABLE)
+_TORCHRUN: Final = _Launcher("torchrun", "RANK", "WORLD_SIZE", ("TORCHELASTIC_RUN_ID",))
+_OPEN_MPI: Final = _Launcher(
+    "Open MPI",
+    "OMPI_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+    ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
 )
+_MPIEXEC: Final = _Launcher("mpiexec", "PMI_RANK", "PMI_SIZE")
+_SLURM: Final = _Launcher("Slurm", slurm.RANK, slurm.SIZE)
 
 
-def read_variable(name: str) -> str | None:
-    """A variable's value without the spaces around it. An empty one counts as unset."""
-    return environment.get().get(name, "").strip() or None
-
-
-def find_placement(rendezvous: str | None, rank: int | None, size: int | None) -> Placement:
+def find_launch(
+    rendezvous: str | None, rank: int | None, size: int | None, *, has_store: bool = False
+) -> Launch:
     """Complete `join_mesh`'s arguments from the launcher. Errors name the argument or variable."""
-    address = _find_rendezvous(rendezvous)
-    rank, size, family = _find_rank_and_size(rank, size)
-    store = _find_store() if address is None else None
-    if address is None and store is None and size > 1:
-        reason = "there is no" if family is None else f"{family.launcher} gives no"
+    if has_store and rendezvous is not None:
+        raise ValueError("join_mesh takes a rendezvous or a store, not both")
+    address = None if has_store else _find_rendezvous(rendezvous)
+    place, launcher = _find_placement(rank, size)
+    # A mesh that numbers its ranks in its own way may well have ranks of several jobs.
+    job = _find_job(launcher, place) if launcher and rank is None and size is None else ""
+    launch = Launch(place.rank, place.size, launcher.name if launcher else None, job, address)
+    if address is not None or place.size == 1:
+        return launch
+    launch = attrs.evolve(launch, spans_hosts=_spans_hosts())
+    return launch if has_store else _with_meeting_place(launch, launcher, _step_of(place))
+
+
+def _with_meeting_place(
+    launch: Launch, launcher: _Launcher | None, step: slurm.Step | None
+) -> Launch:
+    # A script's MASTER_ADDR is for torch, and the same for all its steps: a step's own is better.
+    master = None if launcher is _SLURM else _find_master()
+    if master is None and step is not None and (address := step.rendezvous()):
+        return attrs.evolve(launch, rendezvous=address, job=launch.job or str(step))
+    if master is None:
+        reason = "there is no" if launcher is None else f"{launcher.name} gives no"
         raise ValueError(
             f"{reason} address for the ranks to meet at: set {RENDEZVOUS_VARIABLE} on every rank "
             "to rank 0's host and a free port, as in node0:29400, or pass that to join_mesh"
         )
     agent_serves = (read_variable("TORCHELASTIC_USE_AGENT_STORE") or "").lower() == "true"
-    return Placement(
-        rank=rank,
-        size=size,
-        rendezvous=address,
-        store=store,
-        store_is_agents=store is not None and agent_serves,
-        job="" if family is None else next(filter(None, map(read_variable, family.job)), ""),
-        secret=read_variable(SECRET_VARIABLE),
-    )
+    if not agent_serves and importlib.util.find_spec("torch") is None:
+        # No store of torch's can want that port, then.
+        return attrs.evolve(launch, rendezvous=master)
+    return attrs.evolve(launch, master=master, agent_serves=agent_serves)
 
 
 def _find_rendezvous(argument: str | None) -> Address | None:
@@ -102,55 +128,83 @@ def _find_rendezvous(argument: str | None) -> Address | None:
     return None if text is None else parse_address(text, RENDEZVOUS_VARIABLE)
 
 
-def _find_store() -> Address | None:
+def _find_master() -> Address | None:
     host = read_variable("MASTER_ADDR")
-    if host is None or not _is_present(_TORCHRUN):
+    if host is None:
         return None
-    port = _read_number("MASTER_PORT", needed_by="MASTER_ADDR is set")
+    port = need_number("MASTER_PORT", because_of="MASTER_ADDR")
     if not 1 <= port <= MAX_PORT:
         raise ValueError(f"MASTER_PORT is {port}, but must be from 1 to {MAX_PORT}")
     return Address(parse_address(host, "MASTER_ADDR", default_port=port).host, port)
 
 
-def _find_rank_and_size(rank: int | None, size: int | None) -> tuple[int, int, _Family | None]:
-    """The rank, the size, and the launcher if both came from it."""
-    rank = None if rank is None else _as_int(rank, "rank")
-    size = None if size is None else _as_int(size, "size")
+def _spans_hosts() -> bool:
+    local = read_number("LOCAL_WORLD_SIZE")
+    return local is not None and local < (read_number(_TORCHRUN.size) or 0)
+
+
+def _find_job(launcher: _Launcher, place: Placement) -> str:
+    own = next(filter(None, map(read_variable, launcher.job)), "")
+    return own or str(_step_of(place) or "")
+
+
+def _step_of(place: Placement) -> slurm.Step | None:
+    """The Slurm step whose tasks are the mesh's ranks, whichever variables say so."""
+    step = slurm.find_step()
+    return step if step and (step.rank, step.size) == (place.rank, place.size) else None
+
+
+def _find_launcher() -> _Launcher | None:
+    """The innermost: torchrun is often started by mpiexec or srun, and mpiexec starts by srun."""
+    if _OURS.is_present():
+        return _RUN if read_variable(NOTES_VARIABLE) else _OURS
+    step = slurm.find_step()
+    for launcher in (_TORCHRUN, _OPEN_MPI, _MPIEXEC):
+        if launcher.is_present() and not _only_echoes_slurm(launcher, step):
+            return launcher
+    return None if step is None else _SLURM
+
+
+def _only_echoes_slurm(launcher: _Launcher, step: slurm.Step | None) -> bool:
+    # `srun --mpi=pmi2` sets mpiexec's variables, and a script submitted from there inherits them.
+    if launcher is _MPIEXEC and read_variable("SLURM_STEP_ID") and read_variable("PMI_JOBID"):
+        inherited = step is None and slurm.in_batch_script()
+        return inherited or (step is not None and read_number(launcher.size) == step.size)
+    # A batch script can export WORLD_SIZE for its tasks, but not a RANK for each.
+    return (
+        launcher is _TORCHRUN
+        and step is not None
+        and read_variable(launcher.rank) is None
+        and read_number(launcher.size) == step.size
+    )
+
+
+def _find_placement(rank: int | None, size: int | None) -> tuple[Placement, _Launcher | None]:
+    rank = None if rank is None else as_int(rank, "rank")
+    size = None if size is None else as_int(size, "size")
     rank_name, size_name = "rank", "size"
-    source = None
+    launcher = None
     if rank is None or size is None:
-        family = next(filter(_is_present, _FAMILIES), None)
-        if family is None:
+        launcher = _find_launcher()
+        if launcher is None:
             raise ValueError(_explain_no_launcher(rank, size))
-        if rank is None and size is None:
-            source = family
         if rank is None:
-            rank_name = family.rank
-            rank = _read_number(rank_name, needed_by=f"{family.size} is set")
+            rank, rank_name = need_number(launcher.rank, because_of=launcher.size), launcher.rank
         if size is None:
-            size_name = family.size
-            size = _read_number(size_name, needed_by=f"{family.rank} is set")
+            size, size_name = need_number(launcher.size, because_of=launcher.rank), launcher.size
     if not 1 <= size <= MAX_RANKS:
         raise ValueError(f"{size_name} is {size}, but must be from 1 to {MAX_RANKS}")
     if not 0 <= rank < size:
         raise ValueError(
             f"{rank_name} is {rank}, but must be from 0 to {size - 1}, since {size_name} is {size}"
         )
-    return rank, size, source
-
-
-def _is_present(family: _Family) -> bool:
-    if family is _SLURM:
-        # A batch script has SLURM_PROCID too, but no other rank is coming to meet it.
-        step = _parse_number(read_variable("SLURM_STEP_ID") or "") or 0
-        return read_variable(family.size) is not None and step < _SLURM_RESERVED_STEPS
-    return read_variable(family.rank) is not None or read_variable(family.size) is not None
+    return Placement(rank, size), launcher
 
 
 def _explain_no_launcher(rank: int | None, size: int | None) -> str:
     unknown = " and ".join(name for name, n in [("rank", rank), ("size", size)] if n is None)
-    if read_variable("SLURM_JOB_ID") or read_variable(_SLURM.rank):
-        start = f"this is a Slurm job, but {_SLURM.size} names no step: start the program with srun"
+    if read_variable("SLURM_JOB_ID") or read_variable(slurm.RANK):
+        start = "this is a Slurm job, but no step of it: start the program with srun"
     else:
         start = (
             "no launcher started it: use `trio-collective run -n 4 python program.py`, "
@@ -160,24 +214,3 @@ def _explain_no_launcher(rank: int | None, size: int | None) -> str:
         f"cannot tell this process's {unknown}, because {start}; or set {RANK_VARIABLE}, "
         f"{SIZE_VARIABLE} and {RENDEZVOUS_VARIABLE}; or pass rank= and size= to join_mesh"
     )
-
-
-def _as_int(value: int, name: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
-    return operator.index(value)
-
-
-def _parse_number(text: str) -> int | None:
-    # Stricter than int(), which takes "1_0" and the digits of any script.
-    return int(text) if re.fullmatch(r"[+-]?[0-9]{1,20}", text) else None
-
-
-def _read_number(name: str, *, needed_by: str) -> int:
-    text = read_variable(name)
-    if text is None:
-        raise ValueError(f"{needed_by} but {name} is not: set both, or neither")
-    number = _parse_number(text)
-    if number is None:
-        raise ValueError(f"{name} is {text!r}, but must be a whole number")
-    return number

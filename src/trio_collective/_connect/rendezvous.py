@@ -12,17 +12,18 @@ import attrs
 import trio
 
 from .._engine.ending import GRACE
-from .._engine.link import close_now, diagnose
+from .._engine.link import diagnose
 from .._errors import ConnectTimeout, HandshakeError
 from .._text import name_ranks
 from .._wire.control import Cause, Failure
 from .._wire.hello import Handshake, Register, RollCall, Table, TryLater
 from .._wire.limits import WireError
+from .address import is_own_machine
 from .attempt import Attempt
 from .conversation import Conversation, HungUp, Stranger
 from .forming import claimant, dialable, dispute, refuse
 
-#: Seconds in which a registered rank must answer, or lose its place to a new claim.
+#: Seconds, beyond what its handshake took, in which a rank must answer or lose its place.
 _STALE_AFTER: Final = 2.0
 
 
@@ -30,6 +31,10 @@ _STALE_AFTER: Final = 2.0
 class _Entry:
     conversation: Conversation
     claim: Register
+    #: Equal for ranks that called from one machine.
+    machine: str
+    #: How long its handshake took, which is more than a round trip.
+    slowness: float
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
     unanswered: int = 0
     #: Whether it has been asked since the last rank arrived.
@@ -37,6 +42,14 @@ class _Entry:
 
 
 class Rendezvous:
+    """Invariants:
+
+    - A rank has one entry at most, which gives way to a new claim only if it no longer answers.
+    - The table goes out when every rank has answered since the last arrival or departure, and no
+      claim is in dispute.
+    - Every kept connection is attached to the engine, or hears why the mesh failed.
+    """
+
     def __init__(self, attempt: Attempt, name: str, job: str, *, published: bool) -> None:
         self._attempt, self._engine, self._name, self._job = attempt, attempt.engine, name, job
         #: What callers must name as their attempt. They know it only if it was published.
@@ -58,6 +71,7 @@ class Rendezvous:
                     nursery.start_soon(self._attempt.serve, sock, self._identify, self._admit)
                 with trio.move_on_at(self._attempt.deadline) as timeout:
                     await self._until_all_answer()
+                    self._check_reach()
                 if timeout.cancelled_caught:
                     self._engine.fail(self._timed_out())
                 entries = [self._keep(self._entries[rank]) for rank in sorted(self._entries)]
@@ -68,7 +82,7 @@ class Rendezvous:
             await self._dismiss(list(self._kept))
 
     def _keep(self, entry: _Entry) -> _Entry:
-        entry.conversation.hand_over()
+        entry.conversation.kept = True
         self._kept[entry] = None
         return entry
 
@@ -89,6 +103,21 @@ class Rendezvous:
                 if not self._disputes and not any(entry.unanswered for entry in entries):
                     return
                 await self._changes.park()
+
+    def _check_reach(self) -> None:
+        """Fail if a rank listens on loopback, and one that must dial it is on another machine."""
+        diallers: dict[str, int] = {}
+        for rank, entry in sorted(self._entries.items(), reverse=True):
+            address = dialable(*entry.claim.address)
+            afar = (other for machine, other in diallers.items() if machine != entry.machine)
+            if is_own_machine(address.host) and (other := next(afar, None)) is not None:
+                reason = (
+                    f"{claimant(entry.claim.hello)} listens at {address}, which rank {other} "
+                    f"cannot reach from another machine: on rank {rank}, pass bind= with an "
+                    "address that other machines can dial"
+                )
+                return self._engine.fail(HandshakeError(reason))
+            diallers[entry.machine] = rank
 
     async def _call(self, entry: _Entry) -> None:
         entry.unanswered += 1
@@ -111,7 +140,7 @@ class Rendezvous:
             # Only now: a failure that the engine found would cut a table short, and after half
             # a message no cause can be told.
             for rank, entry in enumerate(entries[:sent], start=1):
-                self._engine.attach(rank, entry.conversation.stream, entry.claim.hello)
+                self._engine.attach(rank, entry.conversation.hand_over(), entry.claim.hello)
                 del self._kept[entry]
         if broken:
             # The kernel reports an error once, so the engine would see only an end of stream.
@@ -129,7 +158,7 @@ class Rendezvous:
                             nursery.start_soon(_part, entry.conversation, self._engine.causes)
         finally:
             for entry in entries:
-                await close_now(entry.conversation.stream)
+                self._attempt.drop(entry.conversation)
 
     def _timed_out(self) -> ConnectTimeout:
         absent = set(range(1, self._engine.size)) - self._entries.keys()
@@ -141,7 +170,7 @@ class Rendezvous:
         return self._attempt.timed_out(absent.difference(left) | silent or left[:1])
 
     async def _identify(self, conversation: Conversation) -> Register:
-        await conversation.answer(self._engine.settings.secret)
+        await conversation.answer(self._attempt.secret, self._attempt.tls)
         claim = await conversation.receive()
         if not isinstance(claim, Register) or claim.hello.attempt != self._ticket:
             await conversation.send(TryLater("it serves another mesh, or another attempt"))
@@ -158,6 +187,9 @@ class Rendezvous:
 
     async def _admit(self, conversation: Conversation, claim: Register) -> None:
         own, rank, wire = self._attempt.hello(), claim.hello.rank, self._engine.settings.wire
+        here, there = conversation.hosts()
+        machine = "" if there == here or is_own_machine(there) else there
+        entry = _Entry(conversation, claim, machine, trio.current_time() - conversation.began)
         if claim.wire != wire.name:
             reason = f"{claimant(claim.hello)} speaks Wire.{claim.wire}, and rank 0 {wire}"
             await refuse(conversation, reason)
@@ -177,12 +209,12 @@ class Rendezvous:
         finally:
             self._disputes -= 1
             self._changes.unpark_all()
-        entry = self._entries[rank] = _Entry(conversation, claim)
+        self._entries[rank] = entry
         self._left.pop(rank, None)
         await self._attend(entry)
 
     async def _is_alive(self, entry: _Entry) -> bool:
-        with trio.move_on_after(_STALE_AFTER):
+        with trio.move_on_after(_STALE_AFTER + entry.slowness):
             await self._call(entry)
             await self._wait(lambda: not entry.unanswered or entry.scope.cancel_called)
         return not entry.unanswered and not entry.scope.cancel_called
@@ -216,6 +248,7 @@ class Rendezvous:
         self._changes.unpark_all()
 
 
+@trio.lowlevel.enable_ki_protection
 async def _part(conversation: Conversation, causes: tuple[Cause, ...]) -> None:
     with contextlib.suppress(HungUp):
         await conversation.send(Failure(causes))
