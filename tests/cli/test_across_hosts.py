@@ -1,29 +1,45 @@
-"""`check` between network namespaces, with no setting for the interface."""
+"""Meshes between network namespaces."""
 
 import contextlib
 
 import pytest
+import trustme
 
 from .. import namespaces
-from .support import CLI, assert_passed, complete, find_launcher, finish, python, started
+from .support import (
+    CLI,
+    assert_passed,
+    complete,
+    find_launcher,
+    finish,
+    python,
+    read_lines,
+    started,
+)
 
 hosts = namespaces.hosts
 
 CHECK = (*CLI, "check", "--timeout", "40")
 
 
-def check_on(placement, rendezvous):
+@contextlib.contextmanager
+def ranks_on(placement, command, rendezvous="host0:29400", **variables):
     with contextlib.ExitStack() as stack:
         processes = []
         for rank, host in enumerate(placement):
-            variables = {
+            place = {
                 "TRIO_COLLECTIVE_RANK": str(rank),
                 "TRIO_COLLECTIVE_SIZE": str(len(placement)),
                 "TRIO_COLLECTIVE_RENDEZVOUS": rendezvous,
                 "TRIO_COLLECTIVE_SECRET": "sesame",
             }
-            command = host.command(*CHECK)
-            processes.append(stack.enter_context(started(command, variables)))
+            process = started(host.command(*command), place | variables)
+            processes.append(stack.enter_context(process))
+        yield processes
+
+
+def check_on(placement, rendezvous, **variables):
+    with ranks_on(placement, CHECK, rendezvous, **variables) as processes:
         results = [finish(process) for process in processes]
     assert [(result.returncode, result.stderr) for result in results] == [(0, "")] * len(results)
     assert_passed(results[0], len(placement))
@@ -42,22 +58,80 @@ def name_hosts_as_debian_does(hosts):
 
 
 @pytest.mark.parametrize("layout", [[0, 0, 1, 2], [0, 1, 2, 0]])
-def test_c5_each_hosts_own_name_resolves_to_127_0_1_1(hosts, layout):
+def test_each_hosts_own_name_resolves_to_127_0_1_1(hosts, layout):
     name_hosts_as_debian_does(hosts)
     check_on([hosts[index] for index in layout], "host0:29400")
 
 
-def test_c5_under_torchrun_on_two_hosts(hosts):
+@pytest.mark.long
+@pytest.mark.parametrize("master", ["host0", "localhost"])
+def test_torchrun_on_two_hosts_whatever_the_first_calls_itself(hosts, master):
     name_hosts_as_debian_does(hosts)
-    torchrun = [find_launcher("torchrun"), "--nnodes=2", "--master-addr=host0", "--no-python"]
+    torchrun = [find_launcher("torchrun"), "--nnodes=2", "--no-python"]
+    on_first = [f"--master-addr={master}", "--node-rank=0", "--nproc-per-node=2"]
+    on_second = ["--master-addr=host0", "--node-rank=1"]
     with (
-        started(
-            hosts[0].command(*torchrun, "--node-rank=0", "--nproc-per-node=2", *CHECK)
-        ) as first,
-        started(hosts[1].command(*torchrun, "--node-rank=1", *CHECK)) as second,
+        started(hosts[0].command(*torchrun, *on_first, *CHECK)) as first,
+        started(hosts[1].command(*torchrun, *on_second, *CHECK)) as second,
     ):
         assert_passed(finish(first), 3)
         assert finish(second).returncode == 0
+
+
+REPORT_FAILURE = """
+import trio
+from trio_collective import Settings, causes, join_mesh
+
+async def main():
+    async with join_mesh(timeout=90, {options}) as mesh:
+        await mesh.world.barrier()
+        print(*[peer.link for peer in mesh.statistics().peers.values()], flush=True)
+        await trio.sleep_forever()
+
+try:
+    trio.run(main)
+except ExceptionGroup as group:
+    print(type(causes(group)[0]).__name__, causes(group)[0])
+"""
+
+
+@pytest.mark.parametrize("culprit", [1, 2])
+def test_a_rank_that_binds_loopback_is_named_at_once(hosts, culprit):
+    options = f"bind='127.0.0.1' if rank == {culprit} else None"
+    with ranks_on(hosts, python(REPORT_FAILURE.format(options=options))) as processes:
+        told = finish(processes[0], deadline=60).stdout
+    assert f"rank {culprit}" in told
+    assert "bind" in told
+
+
+@pytest.fixture
+def tls(tmp_path):
+    """The variables for mutual TLS, with no secret beside it."""
+    authority = trustme.CA()
+    member = authority.issue_cert("member")
+    files = {
+        "CERTIFICATE": member.cert_chain_pems[0],
+        "KEY": member.private_key_pem,
+        "AUTHORITY": authority.cert_pem,
+    }
+    for name, pem in files.items():
+        pem.write_to_path(tmp_path / name)
+    paths = {f"TRIO_COLLECTIVE_TLS_{name}": str(tmp_path / name) for name in files}
+    return paths | {"TRIO_COLLECTIVE_SECRET": ""}
+
+
+def test_check_with_mutual_tls_across_two_hosts(hosts, tls):
+    check_on([hosts[0], hosts[1], hosts[1]], "host0:29400", **tls)
+
+
+def test_a_host_that_vanishes_under_tls_is_lost(hosts, tls):
+    program = python(REPORT_FAILURE.format(options="settings=Settings(liveness=2)"))
+    with ranks_on(hosts[:2], program, **tls) as processes:
+        assert [read_lines(process, 1) for process in processes] == [["tls"], ["tls"]]
+        hosts[1].unplug()
+        told = [finish(process).stdout for process in processes]
+    assert told[0].startswith("PeerLost rank 1")
+    assert told[1].startswith("PeerLost rank 0")
 
 
 def test_an_unplugged_host_is_silent_until_it_is_plugged_in(hosts):

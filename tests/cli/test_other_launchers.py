@@ -33,10 +33,12 @@ def torchrun(*options):
     ]
 
 
+@pytest.mark.long
 def test_check_under_torchrun():
     assert_passed(complete([*torchrun(), *CLI, "check"]), 2)
 
 
+@pytest.mark.long
 @linux_only
 def test_check_under_torchrun_with_a_fixed_master_port():
     with reserve_port() as reservation:
@@ -46,8 +48,10 @@ def test_check_under_torchrun_with_a_fixed_master_port():
     assert_passed(result, 2)
 
 
+@pytest.mark.long
 @linux_only
-def test_joining_before_and_after_init_process_group():
+@pytest.mark.parametrize("agent_serves_store", [True, False])
+def test_joining_before_and_after_init_process_group(agent_serves_store):
     program = python(
         JOIN
         + """
@@ -61,11 +65,17 @@ say(before, after, tensor.item())
 dist.destroy_process_group()
 """
     )
-    result = complete([*torchrun(), *program], {"GLOO_SOCKET_IFNAME": "lo"})
+    # Without the agent's store, as on torch 2.3 and 2.4, rank 0 is the one to bind MASTER_PORT.
+    variables = {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": str(int(not agent_serves_store)),
+    }
+    result = complete([*torchrun(), *program], variables)
     assert result.returncode == 0, result.stderr
     assert sorted(result.stdout.splitlines()) == ["0 3 3 2.0", "1 3 3 2.0"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("victim", [0, 1])
 def test_joining_again_after_torchrun_restarts_its_workers(victim):
     program = python(
