@@ -128,6 +128,7 @@ def test_ctrl_c_leaves_no_process_behind(tmp_path):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.long
 def test_twenty_meshes_start_at_once():
     source = """
         import trio
@@ -147,6 +148,7 @@ def test_twenty_meshes_start_at_once():
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.long
 def test_sixty_four_processes_pass_the_check():
     with started([*CLI, "check", "-n", "64", "--timeout", "180"]) as job:
         assert_passed(finish(job, deadline=380), 64)

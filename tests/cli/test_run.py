@@ -217,3 +217,20 @@ def test_ranks_share_a_hash_seed_unless_one_is_set(given, monkeypatch):
     result = complete(command, {} if given is None else {"PYTHONHASHSEED": given})
     [seed] = {line.split()[1] for line in result.stdout.splitlines()}
     assert seed == given if given else 0 < int(seed) < 2**32
+
+
+@pytest.mark.parametrize("secret", ["", "the user's"])
+def test_the_rust_wire_refuses_only_a_secret_that_the_user_set(secret):
+    source = """
+        import trio
+        from trio_collective import Settings, Wire, join_mesh
+
+        async def main():
+            async with join_mesh(settings=Settings(wire=Wire.TS_COLLECTIVE)) as mesh:
+                await mesh.world.barrier()
+
+        trio.run(main)
+    """
+    result = complete(ranks(2, source), {"TRIO_COLLECTIVE_SECRET": secret})
+    assert result.returncode == (1 if secret else 0), result.stderr
+    assert ("TRIO_COLLECTIVE_SECRET is set, but" in result.stderr) == bool(secret)

@@ -6,7 +6,15 @@ import pytest
 import trio
 import trio.testing
 
-from trio_collective import CollectiveErrorGroup, PeerClosed, PeerLost, causes, join_mesh
+from trio_collective import (
+    CollectiveErrorGroup,
+    PeerClosed,
+    PeerLost,
+    Settings,
+    Wire,
+    causes,
+    join_mesh,
+)
 from trio_collective.testing import FakeNetwork, Outcome, open_cluster, simulated
 
 from .hosts import fails_with, point_name
@@ -248,6 +256,17 @@ async def test_an_address_is_on_its_ranks_host_and_a_name_can_move():
         point_name(network, "pod", None)
         with pytest.raises(trio.socket.gaierror):
             await trio.open_tcp_stream("pod", 29400)
+
+
+async def test_the_rust_wire_does_without_the_clusters_secret(monkeypatch):
+    async def main():
+        async with join_mesh(settings=Settings(wire=Wire.TS_COLLECTIVE)) as mesh:
+            return await mesh.world.all_gather_object(mesh.rank)
+
+    monkeypatch.setenv("TRIO_COLLECTIVE_SECRET", "the developer's own")
+    async with open_cluster(2) as cluster:
+        cluster.start(main)
+        assert [outcome.value for outcome in await cluster.outcomes()] == [[0, 1]] * 2
 
 
 async def test_misuse():

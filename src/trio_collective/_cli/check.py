@@ -12,7 +12,7 @@ import trio
 
 from .._api.group import Group
 from .._api.reduce import Reduce
-from .._connect.launchers import RANK_VARIABLE, read_variable
+from .._connect.variables import RANK_VARIABLE, read_variable
 from .._open import join_mesh
 from .._text import printable
 from .trials import run_trials

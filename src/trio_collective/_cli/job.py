@@ -17,14 +17,15 @@ from pathlib import Path
 import attrs
 import trio
 
-from .._connect.culprit import NOTES_VARIABLE, find_culprit, last_error
-from .._connect.launchers import (
+from .._connect.culprit import find_culprit, last_error
+from .._connect.variables import (
+    NOTES_VARIABLE,
     RANK_VARIABLE,
     RENDEZVOUS_VARIABLE,
-    SECRET_VARIABLE,
     SIZE_VARIABLE,
     environment,
     read_variable,
+    secret_variables,
 )
 from .._text import name_ranks
 from .output import Relay, open_outlets
@@ -90,7 +91,7 @@ def _variables_for_ranks(plan: Plan, notes: Path, rendezvous: str) -> dict[str, 
         "PYTHONHASHSEED": read_variable("PYTHONHASHSEED") or str(1 + secrets.randbelow(2**32 - 1)),
         SIZE_VARIABLE: str(plan.size),
         RENDEZVOUS_VARIABLE: rendezvous,
-        SECRET_VARIABLE: secrets.token_hex(32),
+        **secret_variables(secrets.token_hex(32)),
         NOTES_VARIABLE: str(notes),
     }
 

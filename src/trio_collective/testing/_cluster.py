@@ -10,7 +10,8 @@ from typing import Any, TypeVarTuple, final
 import attrs
 import trio
 
-from .._connect.launchers import environment
+from .._checks import as_int
+from .._connect import variables
 from .._text import printable
 from ._hooks import running_as
 from ._job import Job, Life, blame, open_job
@@ -67,9 +68,8 @@ class Cluster:
             raise TypeError(f"main must be an async function, not {main!r}")
         if ranks is not None and not isinstance(ranks, Iterable):
             raise TypeError(f"ranks must be a list of ranks, not {ranks!r}")
-        chosen = list(range(self._size) if ranks is None else ranks)
+        chosen = [self._check(rank) for rank in (range(self._size) if ranks is None else ranks)]
         for rank in chosen:
-            self._check(rank)
             if rank in self._job.latest and self._job.latest[rank].running:
                 raise RuntimeError(f"rank {rank} is already running")
         if len(set(chosen)) < len(chosen):
@@ -116,6 +116,7 @@ class Cluster:
         Raises:
           RuntimeError: The rank was never started.
         """
+        rank = self._check(rank)
         self.crash(rank)
         self._job.start(rank, self._mains[rank])
 
@@ -171,24 +172,23 @@ class Cluster:
                 return life
         return None
 
-    def _check(self, rank: int) -> None:
+    def _check(self, rank: int) -> int:
         if self._closed:
             raise trio.ClosedResourceError("this cluster's block has ended")
-        if not isinstance(rank, int):
-            raise TypeError(f"a rank must be an int, not {rank!r}")
+        rank = as_int(rank, "a rank")
         if not 0 <= rank < self._size:
             raise ValueError(f"rank {rank} is not in a cluster of {self._size}")
+        return rank
 
     async def _launch(self, rank: int, main: Callable[[], Awaitable[object]]) -> object:
         __tracebackhide__ = True
-        environment.set(
-            {
-                "TRIO_COLLECTIVE_RANK": str(rank),
-                "TRIO_COLLECTIVE_SIZE": str(self._size),
-                "TRIO_COLLECTIVE_RENDEZVOUS": self._rendezvous,
-                "TRIO_COLLECTIVE_SECRET": _SECRET,
-            }
-        )
+        own = {
+            variables.RANK_VARIABLE: str(rank),
+            variables.SIZE_VARIABLE: str(self._size),
+            variables.RENDEZVOUS_VARIABLE: self._rendezvous,
+        }
+        variables.environment.set(own)  # First, so that a secret in the test's shell is not seen.
+        own |= variables.secret_variables(_SECRET)
         return await main()
 
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack, asynccontextmanager
 import attrs
 import trio
 
+from .._checks import as_int
 from .._engine.hooks import Observed, identity, observer
 from .._errors import CollectiveError
 from .._text import name_ranks, printable
@@ -197,8 +198,7 @@ async def open_job(size: int, network: FakeNetwork | None) -> AsyncIterator[Job]
     A rank's exception stays in its `Life`. A stuck run is a `RuntimeError`.
     """
     __tracebackhide__ = True
-    if not isinstance(size, int) or isinstance(size, bool):
-        raise TypeError(f"size must be an int, not {size!r}")
+    size = as_int(size, "size")
     if size < 1:
         raise ValueError(f"size must be at least 1, not {size}")
     await trio.lowlevel.checkpoint()
