@@ -1,5 +1,5 @@
+import array
 import collections
-import contextlib
 import copyreg
 import dataclasses
 import datetime as dt
@@ -9,6 +9,7 @@ import fractions
 import os
 import pathlib
 import pickle
+import re
 import subprocess
 import sys
 import textwrap
@@ -20,6 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, NamedTuple, TypeVar
 
 import attrs
+import ml_dtypes
 import msgspec
 import numpy as np
 import pytest
@@ -28,6 +30,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as np_st
 
 from trio_collective._codecs import Codec, Pickle, v1
+from trio_collective._codecs.allow_list import PLAIN_CLASSES
 
 THIS_MODULE = sys.modules[__name__]
 PLAIN = Pickle()
@@ -151,16 +154,6 @@ class Reduces:
         return self.reduction if len(self.reduction) > 1 else self.reduction[0]
 
 
-class Spy:
-    calls = 0
-
-    def __init__(self):
-        Spy.calls += 1
-
-    def __call__(self):
-        Spy.calls += 1
-
-
 class Envelope:
     """Uses the codec from inside the codec."""
 
@@ -175,7 +168,7 @@ class Envelope:
 
 
 def helper():
-    Spy.calls += 1
+    pytest.fail("a pickle called a function")
 
 
 def round_trip(codec, value):
@@ -242,6 +235,28 @@ def test_plain_data_survives(value):
         assert (type(result), result) == (type(value), value)
 
 
+STANDARD = [
+    uuid.UUID(int=7),
+    collections.deque([1, 2], maxlen=3),
+    collections.OrderedDict(a=1),
+    collections.Counter("aab"),
+    array.array("q", [-(2**63)]),
+    array.array("f", [0.1]),
+    array.array("B"),
+]
+
+
+@all_codecs
+@pytest.mark.parametrize("value", STANDARD, ids=repr)
+def test_the_standard_librarys_containers_and_uuids_are_plain_data(codec, value):
+    assert repr(round_trip(codec, {"deep": [value]})) == repr({"deep": [value]})
+
+
+@pytest.mark.parametrize("value", STANDARD[:4], ids=repr)
+def test_pickles_that_name_those_classes_still_decode_where_they_are_allowed(value):
+    assert Pickle(allow=[type(value)]).decode(pickle.dumps(value, 5)) == value
+
+
 @all_codecs
 def test_the_protocol_is_5(codec):
     assert codec.encode(None) == b"\x80\x05N."
@@ -254,8 +269,7 @@ def test_any_buffer_decodes(codec, buffer):
 
 
 def test_cycles_and_shared_objects_keep_their_shape():
-    array = np.arange(3)
-    request = Request([array, array])
+    request = Request([np.arange(3)] * 2)
     request.body.append(request)
     result = round_trip(OURS, request)
     assert result.body[0] is result.body[1]
@@ -290,6 +304,7 @@ def check_array(codec, array):
         GRID.astype(">i8"),
         GRID.astype(np.clongdouble),
         GRID.astype("m8[25ms]"),
+        GRID.astype(ml_dtypes.bfloat16).T,
         np.broadcast_to(7, (2, 3)),
         np.frombuffer(b"read-only", "i2", 4, 1),
         np.array(1.5),
@@ -318,6 +333,7 @@ def test_arrays_of_any_dtype_keep_their_bytes(array):
         np.int8(-3),
         np.uint64(2**64 - 1),
         np.float16(0.5),
+        ml_dtypes.bfloat16(0.5),
         np.float64(0.1),
         np.longdouble(1) / 3,
         np.complex64(1j),
@@ -340,6 +356,7 @@ def test_numpy_scalars_keep_their_type(scalar):
     ("dtype", "shape", "data", "message"),
     [
         ("|O", (1,), bytes(8), "no admitted dtype"),
+        ("ml_dtypes.finfo", (1,), bytes(8), "no admitted dtype"),
         ("|O8", (1,), bytes(8), "no admitted dtype"),
         ("T", (1,), bytes(16), "no admitted dtype"),
         ("<i8,O", (1,), bytes(16), "no admitted dtype"),
@@ -422,6 +439,15 @@ def test_golden_member_exception_and_instance():
     assert struct == KeywordStruct(number=7)
 
 
+def test_golden_counter_uuid_and_typed_list():
+    def call(function, arguments):
+        return PLAIN.decode(V1 + function + b"\x93(" + arguments + b"tR.")
+
+    assert call(b"\x8c\x07counter", b"}K\x01K\x02s") == collections.Counter([1, 1])
+    assert call(b"\x8c\x0aidentifier", b"K\x07N") == uuid.UUID(int=7)
+    assert call(b"\x8c\x0atyped_list", b"\x8c\x01h]K\x07a") == array.array("h", [7])
+
+
 # Allowed classes
 
 
@@ -448,10 +474,6 @@ def test_golden_member_exception_and_instance():
         Bits(9),
         decimal.Decimal("1.10"),
         fractions.Fraction(1, 3),
-        uuid.UUID(int=7),
-        collections.deque([1, 2], maxlen=3),
-        collections.OrderedDict(a=1),
-        collections.Counter("aab"),
         types.SimpleNamespace(a=1),
         pathlib.Path("a/b"),
     ],
@@ -492,6 +514,25 @@ def test_exceptions_survive_whatever_their_init_takes(error):
 @pytest.mark.parametrize("entry", [pathlib.Path, pathlib])
 def test_path_stands_for_the_platforms_class(entry):
     assert round_trip(Pickle(allow=[entry]), pathlib.Path("a")) == pathlib.Path("a")
+
+
+@pytest.mark.parametrize("codec", [Pickle(allow=[pathlib.Path]), Pickle(allow=[pathlib]), TRUSTING])
+@pytest.mark.parametrize("module", ["pathlib", "pathlib._local"])
+def test_a_path_arrives_from_any_python(codec, module):
+    data = program(named(module, "PosixPath"), pushed(("a/b",)), pickle.REDUCE)
+    assert codec.decode(data) == pathlib.Path("a/b")
+
+
+def test_a_class_from_another_processs_main_works_if_allowed_and_is_explained_if_trusted():
+    # What cloudpickle makes of a driver's class in one of Ray's workers.
+    job = dataclasses.make_dataclass("Job", ["number"])
+    job.__module__ = "__main__"
+    codec = Pickle(allow=[job])
+    assert round_trip(codec, [job(1), job]) == [job(1), job]
+    with pytest.raises(pickle.UnpicklingError, match=r"__main__\.Job is not admitted"):
+        PLAIN.decode(codec.encode(job(1)))
+    with pytest.raises(TypeError, match=r"another __main__.*move it to a module"):
+        TRUSTING.encode(job(1))
 
 
 def test_a_datetime_may_have_an_allowed_zone():
@@ -546,11 +587,11 @@ def local_instance():
     ("value", "message"),
     [
         (helper, "function helper.*trust=True"),
-        (lambda: None, "lambda.*trust=True"),
+        (lambda: None, "lambda.*pickle itself refuses"),
         (len, "function len"),
         ([].append, "method append"),
         (os, "module 'os'"),
-        (int, r"the class int.*allow=\[int\]"),
+        (int, r"the class int.*allow=\[\.\.\., int\]"),
         (type(None), "the class NoneType"),
         (Meta, "metaclass"),
         (np.ndarray, "numpy's array classes"),
@@ -559,7 +600,7 @@ def local_instance():
         (memoryview(b""), "memoryview"),
         (ThreadPoolExecutor, "the class concurrent"),
         (local_instance(), "Local: it is defined inside a function"),
-        (Request(decimal.Decimal(1)), r"allow=\[decimal.Decimal\]"),
+        (Request(decimal.Decimal(1)), r"allow=\[\.\.\., decimal.Decimal\]"),
         (Reduces(helper, ()), "Reduces: it pickles itself through <function helper"),
         (Reduces(Request, (1,), 2, None, None, helper), "Reduces: it pickles itself through"),
         (Reduces(decimal.Decimal, (1,)), "the class decimal.Decimal"),
@@ -635,40 +676,25 @@ def test_allowing_numpy_does_not_allow_its_array_class():
 
 
 @pytest.mark.parametrize("protocol", range(6))
-def test_one_bad_name_means_that_no_allowed_class_is_called(protocol):
-    calls = Spy.calls
+def test_a_function_is_not_called_in_any_protocol(protocol):
     with pytest.raises(pickle.UnpicklingError, match="helper is not admitted"):
-        OURS.decode(pickle.dumps([Reduces(Spy, ()), Reduces(helper, ())], protocol))
-    assert Spy.calls == calls
+        OURS.decode(pickle.dumps(Reduces(helper, ()), protocol))
 
 
-def test_an_instance_of_an_allowed_class_is_not_called():
-    calls = Spy.calls
-    with pytest.raises(TypeError, match="not callable"):
-        OURS.decode(program(named(__name__, "Spy"), b")R)R"))
-    assert Spy.calls == calls
-
-
-@pytest.mark.parametrize(
-    ("codec", "target", "victim"),
-    [
-        (OURS, named(__name__, "Request"), Request),
-        (OURS, named(__name__, "Color"), Color),
-        (OURS, named(__name__, "Color") + b"K\x01\x85R", Color.RED),
-        (OURS, pushed(Reduces(v1.member, (Color, "RED"))), Color.RED),
-        (OURS, named(v1.__name__, "array"), v1.array),
-        (PLAIN, named(v1.__name__, "array"), v1.array),
-    ],
-)
-def test_a_pickle_cannot_modify_what_it_names(codec, target, victim):
+@listed_codecs
+@pytest.mark.parametrize("builder", v1.BUILDERS)
+def test_a_pickle_cannot_modify_our_functions(codec, builder):
+    target = named(v1.__name__, builder.__name__)
     with pytest.raises(pickle.UnpicklingError, match="tries to modify"):
         codec.decode(program(target, pushed((None, {"changed": True})), pickle.BUILD))
-    assert not hasattr(victim, "changed")
+    assert not hasattr(builder, "changed")
 
 
-def test_a_pickle_cannot_append_to_a_class():
-    with pytest.raises(pickle.UnpicklingError, match="tries to modify"):
-        OURS.decode(program(named(__name__, "Tags"), pickle.NONE, pickle.APPEND))
+@pytest.mark.parametrize(("module", "qualname"), PLAIN_CLASSES)
+def test_a_pickle_cannot_modify_a_plain_class(module, qualname):
+    with pytest.raises(TypeError):
+        PLAIN.decode(program(named(module, qualname), pushed((None, {"new": 1})), pickle.BUILD))
+    assert not hasattr(PLAIN_CLASSES[module, qualname], "new")
 
 
 @pytest.mark.parametrize(
@@ -686,18 +712,16 @@ def test_builders_check_their_arguments(builder, args, message):
 
 
 @listed_codecs
-def test_extension_codes_are_refused_even_when_cached(codec):
-    copyreg.add_extension("datetime", "date", 240)
+def test_an_extension_code_is_checked_like_a_name_even_when_cached(codec):
+    copyreg.add_extension("decimal", "Decimal", 240)
     try:
-        data = pickle.dumps(dt.date.min)
-        assert pickle.loads(data) == dt.date.min
-        with pytest.raises(pickle.UnpicklingError, match="extension code 240"):
+        data = pickle.dumps(decimal.Decimal(1))
+        assert pickle.EXT1 in data
+        assert pickle.loads(data) == round_trip(Pickle(allow=[decimal]), decimal.Decimal(1)) == 1
+        with pytest.raises(pickle.UnpicklingError, match="Decimal is not admitted"):
             codec.decode(data)
-        with pytest.raises(TypeError, match=r"datetime\.date.*extension"):
-            codec.encode(dt.date.min)
-        assert round_trip(codec, [1j]) == [1j]
     finally:
-        copyreg.remove_extension("datetime", "date", 240)
+        copyreg.remove_extension("decimal", "Decimal", 240)
 
 
 @listed_codecs
@@ -808,33 +832,66 @@ def test_msgpack_and_pickle_are_codecs():
     assert not isinstance(pickle, Codec)
 
 
-def test_mypy_agrees_on_what_is_a_codec(tmp_path):
-    mypy = pytest.importorskip("mypy.api")
-    source = """
-        import pickle
-        import msgspec
-        from trio_collective._codecs import Codec, Pickle
-
-        first: Codec = msgspec.msgpack
-        second: Codec = Pickle(allow=[int, msgspec])
-        third: Codec = pickle  # type: ignore[assignment]
-        """
-    options = ["--strict", "--config-file=", "--follow-imports=silent", f"--cache-dir={tmp_path}"]
-    report, errors, status = mypy.run([*options, "-c", textwrap.dedent(source)])
-    assert status == 0, report + errors
-
-
 def test_a_refusal_says_what_to_type():
     job = type("Job", (), {"__module__": "__main__"})
     with pytest.raises(TypeError, match=r"Settings\(codec=Pickle\(allow=\[Job\]\)\)"):
         Pickle().encode(job())
 
-    tensor = type("Tensor", (), {"__module__": "torch"})
-    with pytest.raises(TypeError, match=r"send tensor\.numpy\(\)"):
-        Pickle().encode(type("Parameter", (tensor,), {})())
-
     async def compute():
         pass
 
-    with contextlib.closing(compute()) as unawaited, pytest.raises(TypeError, match="await"):
+    unawaited = compute()
+    with pytest.raises(TypeError, match="await"):
         Pickle().encode(unawaited)
+    unawaited.close()
+
+
+def follow_advice(value):
+    """Do what the refusal says, and return the codec and value that result, or None."""
+    with pytest.raises(TypeError) as refusal:
+        PLAIN.encode(value)
+    advice = str(refusal.value)
+    if found := re.search(r"Pickle\((allow=\[.*\]|trust=True)\)", advice):
+        return eval(found[0], {**sys.modules, "Pickle": Pickle}), value
+    if found := re.search(r"send (\w+)\(\.\.\.\)", advice):
+        return PLAIN, eval(found[1])(value)
+    return None
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: (n for n in range(3)),
+        lambda: {1: 2}.keys(),
+        lambda: collections.OrderedDict(a=1).items(),
+        lambda: map(abs, [1]),
+        lambda: iter([1]),
+        lambda: memoryview(b"a"),
+        lambda: types.MappingProxyType({1: 2}),
+        lambda: collections.defaultdict(list),
+        lambda: Request([decimal.Decimal(1), Color.RED, pathlib.Path("a")]),
+        lambda: re.compile("a"),
+        lambda: Request(helper),
+        lambda: np.dtype("f4"),
+        lambda: np.random.default_rng(0),
+    ],
+)
+def test_advice_works_the_first_time_it_is_followed(make):
+    codec, value = follow_advice(make())
+    assert type(round_trip(codec, value)) is type(value)
+
+
+@pytest.mark.parametrize(
+    ("value", "obstacle"),
+    [
+        (threading.Lock(), "cannot pickle '_thread.lock'"),
+        (Request(threading.Lock()), "Request, and allowing it would not be enough.*lock"),
+        (lambda: None, "pickle itself refuses"),
+        (os, "pickle itself refuses"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_no_advice_is_given_where_none_would_work(value, obstacle):
+    assert follow_advice(value) is None
+    with pytest.raises(TypeError, match=obstacle):
+        PLAIN.encode(value)

@@ -4,6 +4,7 @@ Under `--strict` an unused `type: ignore` is an error, so each marks a use that 
 """
 
 import array
+import pickle
 from dataclasses import dataclass
 from typing import Any, assert_type
 
@@ -158,3 +159,4 @@ async def mistakes(mesh: Mesh, group: Group, mailbox: Mailbox) -> None:
     await run_ranks(2, scaled, "half")  # type: ignore[arg-type]
     mesh.rank = 1  # type: ignore[misc]
     Settings(codec=Plan(1))  # type: ignore[arg-type]
+    Settings(codec=pickle)  # type: ignore[arg-type]

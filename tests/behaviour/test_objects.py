@@ -4,13 +4,14 @@ import dataclasses
 import datetime
 import enum
 import pickle
+import traceback
 
 import msgspec
 import numpy as np
 import pytest
 import trio
 
-from trio_collective import DecodeError, Pickle, Settings
+from trio_collective import DecodeError, Mailbox, Message, Pickle, Settings
 
 from .transports import Fake, Loopback, MiB, cause, messages_sent, pattern
 
@@ -133,6 +134,74 @@ def test_mail_that_cannot_be_decoded_names_its_sender(transport):
             await mesh.mailbox("box").receive()
 
     assert [cause(o, DecodeError).rank for o in transport.outcomes(2, body)] == [1, 1]
+
+
+def _quoting(text):
+    raise LookupError(text)
+
+
+def _chaining(text):
+    raise LookupError("no such thing") from ValueError(text)
+
+
+def _noting(text):
+    error = LookupError("no such thing")
+    error.add_note(text)
+    raise error
+
+
+def _grouping(text):
+    raise ExceptionGroup("several", [LookupError(text)])
+
+
+def decode_failure(transport, fail, text):
+    class Failing:
+        encode = staticmethod(str.encode)
+        decode = staticmethod(lambda data: fail(data.decode()))
+
+    async def body(mesh):
+        await mesh.world.broadcast_object(text)
+
+    return transport.outcomes(1, body, Settings(codec=Failing()))[0]
+
+
+@pytest.mark.parametrize("fail", [_quoting, _chaining, _noting, _grouping])
+@pytest.mark.parametrize("text", ["\x1b[2J", "\nforged"])
+def test_a_codecs_error_cannot_bring_a_peers_control_codes_to_the_terminal(memory, fail, text):
+    shown = "".join(traceback.format_exception(decode_failure(memory, fail, text)))
+    assert "\x1b" not in shown
+    assert "| forged" not in shown
+    assert f"in {fail.__name__}" in shown
+
+
+def test_a_codecs_harmless_error_is_the_cause_itself(memory):
+    outcome = decode_failure(memory, _quoting, "plain")
+    assert type(cause(outcome, DecodeError).__cause__) is LookupError
+
+
+def test_a_refusal_says_that_the_others_still_wait(memory):
+    async def body(mesh):
+        with pytest.raises(TypeError) as refusal:
+            await mesh.world.all_gather_object(Priority.HIGH)
+        return str(refusal.value).endswith("the other members still wait for this call")
+
+    assert memory.run(2, body) == [True, True]
+    assert memory.run(1, body) == [False]
+
+
+def test_a_mailbox_is_read_by_source_until_that_source_has_finished(transport):
+    async def body(mesh):
+        box: Mailbox[int] = mesh.mailbox("numbers")
+        if mesh.rank == 0:
+            first = [message async for message in box.messages(source=1)]
+            await box.send(0, to=2)
+            return first, [message async for message in box.messages()]
+        await box.send(mesh.rank, to=0)
+        if mesh.rank == 2:
+            await box.receive(source=0)  # so it is still running when rank 0's first loop ends
+        await box.send(-mesh.rank, to=0)
+
+    assert transport.run(3, body)[0] == ([Message[int](1, 1), (1, -1)], [(2, 2), (2, -2)])
 
 
 CALLED = []

@@ -1,22 +1,16 @@
 """Checks of a caller's arguments, made before anything is sent."""
 
-import operator
 from collections import UserString
 from collections.abc import Iterable, Mapping, MappingView, Set
 from typing import Any
 
+from .._checks import as_int as as_int
 from .._wire.base import Payload
 from .._wire.limits import MAX_NAME
 
 _COPY_UP_TO = 2**16
 
 Label = int | str | None
-
-
-def as_int(value: Any, what: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{what} must be an int, not {value!r}")
-    return operator.index(value)
 
 
 def as_name(value: object, what: str) -> str:
@@ -36,9 +30,10 @@ def as_key(value: object, what: str) -> int | str:
     """A group id or a label."""
     if isinstance(value, str):
         return as_name(value, what)
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{what} must be an int or a str, not {value!r}")
-    number = int(as_int(value, what))
+    try:
+        number = int(as_int(value, what))
+    except TypeError:
+        raise TypeError(f"{what} must be an int or a str, not {value!r}") from None
     if not -(2**63) <= number < 2**63:
         raise ValueError(f"{what} must fit 64 bits")
     return number
@@ -97,6 +92,6 @@ def _bytes_of_array(value: object) -> memoryview:
             f"a payload must be an array, or a buffer such as bytes, not {type(value).__name__}; "
             "the _object calls send other values"
         ) from None
-    from .views import view_of
+    from .._codecs.views import view_of
 
     return view_of(value, "a payload").memory.ravel().view("u1").data

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from .._codecs.views import Array, Element
 from .reduce import OPERATORS
-from .views import Array, Element
 
 
 class Arithmetic:

@@ -10,6 +10,7 @@ from typing import Any, Final
 
 import numpy as np
 
+from .._codecs.views import Array, View, result_for, view_of
 from .._engine.call import Call, Sends
 from . import patterns, rows
 from .arguments import Label, check_size
@@ -17,7 +18,6 @@ from .arithmetic import Arithmetic, arithmetic_for
 from .blocks import call_on, cut, payload_of, recycle, row_shape
 from .patterns import Spans
 from .seat import Seat
-from .views import Array, View, result_for, view_of
 
 #: Arrays with more bytes than this are reduced in shares.
 SHARES_ABOVE: Final = 2**16

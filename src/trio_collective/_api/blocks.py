@@ -10,12 +10,12 @@ from typing import Any, Final
 
 import numpy as np
 
+from .._codecs.views import Array, Shape, View, result_for, view_of, view_of_out
 from .._engine.call import Call
 from .._engine.channel import Channel
 from .._wire.base import Payload
 from .arguments import Label, check_size
 from .seat import Seat
-from .views import Array, Shape, View, result_for, view_of, view_of_out
 
 #: Bytes of one block: small enough to be used while it is still in cache.
 BLOCK: Final = 2**20

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any, Literal, Protocol, SupportsFloat, SupportsIndex, TypeVar, overload
 
+from .._checks import as_int, as_seconds
 from .._wire.native import DEFAULT_LANE, LANE
 from . import patterns, rows
-from .arguments import Label, as_int, as_list, as_name, is_array
+from .arguments import Label, as_list, as_name, is_array
 from .objects import Coder
 from .reduce import Reduce, gather_ints, reduce_numbers, reduce_scatter, reduce_spans
 from .seat import Seat
@@ -531,12 +531,9 @@ class Group:
         Raises:
             TypeError, ValueError: `interval` is no number of seconds, or is negative.
         """
-        if isinstance(interval, bool) or not isinstance(interval, numbers.Real):
-            raise TypeError(f"interval must be a number of seconds, not {interval!r}")
-        if not float(interval) >= 0:
-            raise ValueError(f"interval must be at least 0 seconds, not {interval!r}")
+        interval = as_seconds(interval, "interval", zero=True)
         self._seat.call("ticks", label)  # a bad label or wire fails here, not in the loop
-        return Ticks(self._seat, float(interval), label)
+        return Ticks(self._seat, interval, label)
 
 
 def _reduces_array(values: object, op: object, out: object) -> bool:

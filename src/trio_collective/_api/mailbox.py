@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 import trio
 
+from .._checks import as_int
 from .._engine.mail import Post
-from .arguments import as_int
 from .objects import Coder
 
 if TYPE_CHECKING:

@@ -1,11 +1,13 @@
 """Values to and from bytes, through a codec."""
 
+import contextlib
 from typing import Any
 
 from .._codecs import Codec, Pickle
 from .._engine.core import Engine
 from .._errors import DecodeError
 from .._settings import check_codec
+from .._text import printable
 from .arguments import as_payload
 
 
@@ -19,6 +21,8 @@ def check_trust(codec: Codec, *, strangers_can_join: bool) -> None:
 
 
 class Coder:
+    """A codec at work in one mesh: sizes are checked, and what cannot be decoded fails it."""
+
     def __init__(self, engine: Engine, codec: Codec) -> None:
         self._engine, self._codec = engine, codec
 
@@ -29,6 +33,28 @@ class Coder:
         try:
             return self._codec.decode(payload)
         except Exception as error:
-            cause = DecodeError(sender, f"{type(error).__name__}: {error}"[:1000])
-            cause.__cause__ = error
+            reason = type(error).__name__
+            with contextlib.suppress(Exception):
+                reason = f"{reason}: {error}"[:1000]
+            cause = DecodeError(sender, reason)
+            cause.__cause__ = _safe_to_show(error, reason)
         raise self._engine.failing(cause)
+
+
+def _safe_to_show(error: Exception, reason: str) -> Exception:
+    """A codec's error may quote the peer's bytes, and a traceback prints its text as it is."""
+    with contextlib.suppress(Exception):
+        if _is_printable(error):
+            return error
+    return ValueError(printable(reason)).with_traceback(error.__traceback__)
+
+
+def _is_printable(error: BaseException | None) -> bool:
+    if error is None:
+        return True
+    texts = [str(error), *getattr(error, "__notes__", ())]
+    if isinstance(error, SyntaxError):
+        texts.append(error.text or "")
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    related = (error.__cause__ or error.__context__, *members)
+    return "".join(texts).isprintable() and all(map(_is_printable, related))

@@ -28,15 +28,20 @@ class Codec(Protocol):
 class Pickle:
     """A codec for plain data and for the classes that you list.
 
-    Plain data is Python's built-in scalars and containers, the `datetime` types, and numpy
-    arrays and scalars that hold no objects. Anything else is refused at the sender, and again
-    at the receiver. That is no defence against a hostile member, which can still crash the
-    unpickler: `Settings.secret` keeps those out.
+    Plain data is Python's built-in scalars and containers, the `datetime` types, `OrderedDict`,
+    `Counter`, `deque`, `UUID`, `array.array`, numpy arrays and scalars that hold no objects, and
+    torch's dtypes and dense CPU tensors. Anything else is refused at the sender, and again at
+    the receiver. That is no defence against a hostile member, which can still crash the
+    unpickler, or modify an allowed class: `Settings.secret` keeps those out.
 
     Args:
         allow: Further classes to admit, without their subclasses. A module stands for the
             classes that it defines.
         trust: Admit whatever `pickle` does, so that any member can run code in this process.
+
+    Raises:
+        TypeError: `allow` holds something that is no class or module, or cannot be allowed.
+        ValueError: It holds two classes of one name.
     """
 
     _allow_list: AllowList

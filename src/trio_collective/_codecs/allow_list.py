@@ -1,9 +1,8 @@
 """Which names a pickle may hold. Sender and receiver both ask `AllowList.find`, so they agree."""
 
-import copyreg
+import collections
 import datetime
 import pathlib
-import pickletools
 import sys
 from collections.abc import Iterable
 from types import ModuleType
@@ -18,6 +17,8 @@ PLAIN_CLASSES: dict[tuple[str, str], type] = {
         complex,
         range,
         slice,
+        collections.OrderedDict,
+        collections.deque,
         datetime.date,
         datetime.time,
         datetime.datetime,
@@ -26,18 +27,13 @@ PLAIN_CLASSES: dict[tuple[str, str], type] = {
     )
 }
 
-# No object's class is Path or PurePath: calling them gives one of these. The module needs an
-# entry because in Python 3.13 its classes belong to a private submodule.
+# No object's class is Path or PurePath: calling them gives one of these.
 _PATHS = (pathlib.Path, pathlib.PosixPath, pathlib.WindowsPath)
 _PURE_PATHS = (pathlib.PurePath, pathlib.PurePosixPath, pathlib.PureWindowsPath)
 _STANDS_FOR: dict[object, tuple[type, ...]] = {
     pathlib.Path: _PATHS,
     pathlib.PurePath: _PURE_PATHS,
-    pathlib: _PATHS + _PURE_PATHS,
 }
-
-# What `copyreg.add_extension` has registered, which no public name reveals.
-EXTENSIONS: dict[int, tuple[str, str]] = vars(copyreg)["_inverted_registry"]
 
 
 @attrs.frozen
@@ -59,7 +55,7 @@ class AllowList:
         modules = {}
         for entry in entries:
             if isinstance(entry, ModuleType):
-                modules[_canonical(entry.__name__)] = entry
+                modules[portable(entry.__name__)] = entry
             elif not isinstance(entry, type):
                 raise TypeError(f"allow takes classes and modules, not {entry!r}")
             elif reason := why_never_allowed(entry):
@@ -71,11 +67,11 @@ class AllowList:
 
     def find(self, module: str, qualname: str) -> type | None:
         """Return the admitted class of that name, importing nothing."""
-        module = _canonical(module)
+        module = portable(module)
         found = self._classes.get((module, qualname))
         if found is None and module in self._modules:
             # Looked up late, because a module may allow itself above its class statements.
-            return _defined_in(self._modules[module], qualname)
+            return defined_in(self._modules[module], qualname)
         return found
 
     def admits(self, cls: type) -> bool:
@@ -85,7 +81,7 @@ class AllowList:
 def full_name(entry: type | ModuleType) -> str:
     if isinstance(entry, ModuleType):
         return entry.__name__
-    return f"{entry.__module__}.{entry.__qualname__}".removeprefix("builtins.")
+    return ".".join(_key(entry)).removeprefix("builtins.")
 
 
 def why_never_allowed(cls: type) -> str | None:
@@ -100,28 +96,19 @@ def why_never_allowed(cls: type) -> str | None:
     return None
 
 
-def extension_code_in(data: bytes) -> int | None:
-    """Find an extension code in a pickle. This is slow, and needless if EXTENSIONS is empty.
-
-    The unpickler serves these codes from a process-wide cache, without asking `find_class`.
-    """
-    for opcode, code, _ in pickletools.genops(bytes(data)):
-        if opcode.name.startswith("EXT"):
-            assert isinstance(code, int)
-            return code
-    return None
-
-
-def _canonical(module: str) -> str:
+def portable(module: str) -> str:
+    """A module's name as every process knows it."""
+    if module.startswith("pathlib."):  # Python 3.13 alone has its classes in a submodule.
+        return "pathlib"
     # multiprocessing gives the main module another name in the processes that it spawns.
     return "__main__" if module == "__mp_main__" else module
 
 
 def _key(cls: type) -> tuple[str, str]:
-    return _canonical(cls.__module__), cls.__qualname__
+    return portable(cls.__module__), cls.__qualname__
 
 
-def _defined_in(module: ModuleType, qualname: str) -> type | None:
+def defined_in(module: ModuleType, qualname: str) -> type | None:
     found: object = module
     for part in qualname.split("."):
         # Not getattr, which runs descriptors and a module's lazy imports.
@@ -129,6 +116,6 @@ def _defined_in(module: ModuleType, qualname: str) -> type | None:
         if not issubclass(type(found), type):
             return None
     assert isinstance(found, type)
-    if _key(found) != (_canonical(module.__name__), qualname) or why_never_allowed(found):
+    if _key(found) != (portable(module.__name__), qualname) or why_never_allowed(found):
         return None
     return found

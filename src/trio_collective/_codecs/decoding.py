@@ -1,13 +1,11 @@
-"""The receiver's half of `Pickle`: find only admitted names, and let none be modified.
+"""The receiver's half of `Pickle`: find only admitted names.
 
 `find_class` decides what a pickle can reach, but not what the pickle does with it: the opcode
-BUILD sets attributes on anything, a class included, and the C unpickler has no hook for it.
-The plain classes are immutable and our functions are sealed, but allowed classes are neither.
-So with an allow list, a pickle is first rehearsed with a stand-in for every name. If it names
-nothing, the rehearsal's result is the real one, and plain data is read only once.
+BUILD sets attributes on anything. So what `Pickle()` itself admits is immutable, or sealed.
 """
 
-import enum
+import copyreg
+import functools
 import io
 import pickle
 from collections.abc import Callable
@@ -17,39 +15,24 @@ import attrs
 
 from .._text import printable
 from . import v1
-from .allow_list import EXTENSIONS, AllowList, extension_code_in
+from .allow_list import AllowList, portable
 
 
 def decode(data: bytes, allow_list: AllowList | None) -> Any:
     """Unpickle a value. With no allow list, anything goes."""
-    if allow_list is None:
-        file = io.BytesIO(data)
-        return _load_all(pickle.Unpickler(file), file)
-    if EXTENSIONS and (code := extension_code_in(data)):
-        raise pickle.UnpicklingError(f"the extension code {code} is not admitted")
-    if allow_list.entries:
-        file = io.BytesIO(data)
-        rehearsal = _Rehearsal(file)
-        rehearsal.allow_list = allow_list
-        value = _load_all(rehearsal, file)
-        if not rehearsal.used_stand_ins:
-            return value
-        del rehearsal, value  # They may hold copies of large arrays.
     file = io.BytesIO(data)
-    unpickler = _ListedUnpickler(file)
-    unpickler.allow_list = allow_list
-    return _load_all(unpickler, file)
-
-
-def _load_all(unpickler: pickle.Unpickler, file: io.BytesIO) -> Any:
+    unpickler: pickle.Unpickler
+    if allow_list is None:
+        unpickler = _TrustingUnpickler(file)
+    else:
+        unpickler = _ListedUnpickler(file)
+        unpickler.allow_list = allow_list
+        # An extension code that is in this cache would be served without asking `find_class`.
+        copyreg.clear_extension_cache()
     value = unpickler.load()
     if file.read(1):
         raise pickle.UnpicklingError(f"trailing bytes at offset {file.tell() - 1}")
     return value
-
-
-def _refuse_state(*_: object) -> NoReturn:
-    raise pickle.UnpicklingError("the pickle tries to modify a class, a function or a constant")
 
 
 @attrs.frozen(getstate_setstate=False)
@@ -61,7 +44,8 @@ class _Sealed:
     def __call__(self, *args: object) -> object:
         return self._function(*args)
 
-    __setstate__ = _refuse_state
+    def __setstate__(self, _: object) -> NoReturn:
+        raise pickle.UnpicklingError("the pickle tries to modify a function")
 
 
 _OTHER_GLOBALS: dict[tuple[str, str], object] = {
@@ -70,53 +54,29 @@ _OTHER_GLOBALS: dict[tuple[str, str], object] = {
 }
 
 
+def _admitted_class(allow_list: AllowList, module: str, qualname: str) -> type:
+    found = allow_list.find(module, qualname)
+    if found is None:
+        name = printable(f"{module:.200}.{qualname:.200}")
+        raise pickle.UnpicklingError(
+            f"{name} is not admitted; every rank's Pickle must allow the same classes"
+        )
+    return found
+
+
+class _TrustingUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, qualname: str, /) -> object:
+        return super().find_class(portable(module), qualname)
+
+
 class _ListedUnpickler(pickle.Unpickler):
     allow_list: AllowList
 
     def find_class(self, module: str, qualname: str, /) -> object:
+        if (module, qualname) == (v1.__name__, v1.allowed_class.__name__):
+            return _Sealed(functools.partial(_admitted_class, self.allow_list))
         found = _OTHER_GLOBALS.get((module, qualname))
-        if found is None:
-            found = self.allow_list.find(module, qualname)
-        if found is None:
-            name = printable(f"{module:.200}.{qualname:.200}")
-            raise pickle.UnpicklingError(
-                f"{name} is not admitted; every rank's Pickle must allow the same classes"
-            )
-        return found
+        return _admitted_class(self.allow_list, module, qualname) if found is None else found
 
     def persistent_load(self, _: object, /) -> NoReturn:
         raise pickle.UnpicklingError("persistent ids are not admitted")
-
-
-class _StandInClass(type):
-    # Opcodes look these up on their target, and a metaclass's property outranks a method.
-    __setstate__ = append = extend = add = property(_refuse_state)
-
-
-class _StandIn(metaclass=_StandInClass):
-    """Takes any arguments, state and items. Unlike its class, an instance cannot be called."""
-
-    __slots__ = ()
-
-    def _ignore(self, /, *args: object, **kwargs: object) -> None:
-        pass
-
-    __init__ = __setstate__ = __setitem__ = append = extend = add = _ignore
-
-
-class _ConstantStandIn(_StandIn):
-    """For what is complete once made, and may be shared, as an enum's members are."""
-
-    __slots__ = ()
-
-    def __setstate__(self, /, *args: object, **kwargs: object) -> None:
-        _refuse_state()
-
-
-class _Rehearsal(_ListedUnpickler):
-    used_stand_ins = False
-
-    def find_class(self, module: str, qualname: str, /) -> object:
-        found = super().find_class(module, qualname)
-        self.used_stand_ins = True
-        return _ConstantStandIn if isinstance(found, _Sealed | enum.EnumType) else _StandIn

@@ -1,46 +1,128 @@
-"""The sender's half of `Pickle`: refuse whatever the receiver would.
+"""The sender's half of `Pickle`: refuse whatever the receiver would, and say what to do.
 
 The pickler writes the built-in scalars and containers itself, and asks `reducer_override` about
-everything else, including each class and function that a reduction names.
+everything else, including each class and function that a recipe names. Objects whose own pickling
+is unsafe, unreliable or names a function get a recipe of ours.
 """
 
+import array
+import collections
 import copyreg
+import enum
 import io
 import pickle
-from types import BuiltinFunctionType, CoroutineType, FunctionType, MethodType, ModuleType
-from typing import Any
+import sys
+import uuid
+from collections.abc import Iterator, MappingView
+from pickle import PickleBuffer
+from types import (
+    BuiltinFunctionType,
+    CoroutineType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+)
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import v1
-from .allow_list import EXTENSIONS, AllowList, extension_code_in, full_name, why_never_allowed
-from .reductions import PROTOCOL, Reduction, UnsupportedDtype, reduce_instance, reduce_numpy
+from .allow_list import AllowList, defined_in, full_name, why_never_allowed
 
-# Reductions name these, but the pickler writes an opcode in their place.
+if TYPE_CHECKING:
+    import numpy as np
+
+PROTOCOL = 5
+
+# What `__reduce__` returns: a callable, its arguments, and perhaps state and items.
+Recipe: TypeAlias = tuple[Any, ...]
+
+# Recipes name these, but the pickler writes an opcode in their place.
 _OPCODE_FUNCTIONS = (vars(copyreg)["__newobj__"], vars(copyreg)["__newobj_ex__"])
 _CODE_TYPES = (FunctionType, BuiltinFunctionType, MethodType, ModuleType)
+# An AttributeError is for a local object.
+_UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
+_INSTEAD: dict[type, str] = {
+    CoroutineType: "is an await missing?",
+    memoryview: "send bytes(...) of it instead",
+    MappingProxyType: "send dict(...) of it instead",
+}
+
+
+class _Refused(TypeError):
+    """No allow list could admit this. The text is "what: why"."""
+
+
+class _NeedsTrust(_Refused):
+    """It is code, or is rebuilt by code."""
+
+
+class _UnsupportedDtype(TypeError):
+    """An array's items are more than their bytes."""
 
 
 def encode(value: object, allow_list: AllowList | None) -> bytes:
     """Pickle a value. With no allow list, anything goes."""
-    file = io.BytesIO()
-    pickler: pickle.Pickler
     if allow_list is None:
-        pickler = _TrustingPickler(file, PROTOCOL)
-    else:
-        pickler = _ListedPickler(file, PROTOCOL)
-        pickler.allow_list = allow_list
+        return _encode_trusting(value)
+    file = io.BytesIO()
+    pickler = _ListedPickler(file, PROTOCOL)
+    pickler.allow_list, pickler.missing = allow_list, {}
     try:
         pickler.dump(value)
-    except (pickle.PicklingError, AttributeError) as error:  # The second is for a local object.
-        raise TypeError(f"cannot send this {full_name(type(value))}: {error}") from error
-    data = file.getvalue()
-    if EXTENSIONS and allow_list is not None and (code := extension_code_in(data)):
-        name = ".".join(EXTENSIONS[code])
-        raise TypeError(f"cannot send {name}: Pickle admits no copyreg extension codes")
-    return data
+    except Exception as error:
+        if not pickler.missing and not isinstance(error, _UNPICKLABLE):
+            raise
+        cause = None if isinstance(error, _Refused) else error
+        raise TypeError(_obstacle(value, error, pickler.missing)) from cause
+    if pickler.missing:
+        names = ["..."] * bool(allow_list.entries) + [*map(_as_typed, pickler.missing)]
+        raise TypeError(
+            f"cannot send {next(iter(pickler.missing.values()))}: the codec does not admit it; "
+            f"use Settings(codec=Pickle(allow=[{', '.join(names)}])) on every rank"
+        )
+    return file.getvalue()
+
+
+def _encode_trusting(value: object) -> bytes:
+    file = io.BytesIO()
+    try:
+        _TrustingPickler(file, PROTOCOL).dump(value)
+    except _UNPICKLABLE as error:
+        why = str(error)
+        if "__main__" in why and "<l" not in why:  # Neither <locals> nor <lambda>.
+            why += (
+                "; this process runs another __main__ than the one that defined it, as Ray's "
+                "workers do, so move it to a module"
+            )
+        raise TypeError(f"cannot send this {full_name(type(value))}: {why}") from error
+    return file.getvalue()
+
+
+def _obstacle(value: object, error: Exception, missing: dict[type, str]) -> str:
+    """Say what stops a value, with only such advice as would work."""
+    why = str(error)
+    if isinstance(error, _NeedsTrust):
+        try:
+            _encode_trusting(value)
+        except Exception as still:
+            why += f", and pickle itself refuses ({still.__cause__ or still})"
+        else:
+            why += ", which only Pickle(trust=True) admits"
+    if not missing:
+        what = "" if isinstance(error, _Refused) else f"this {full_name(type(value))}: "
+        return f"cannot send {what}{why}"
+    holder = next(iter(missing.values()))
+    if why.startswith(f"{holder}:"):
+        return f"cannot send {why}"
+    return f"cannot send {holder}, and allowing it would not be enough: {why}"
+
+
+def _as_typed(cls: type) -> str:
+    return full_name(cls).removeprefix("__main__.")
 
 
 class _TrustingPickler(pickle.Pickler):
-    """Uses our reductions too, so that trusting changes nothing about what was admitted."""
+    """Uses our recipes for arrays and instances too, so that trusting loses nothing."""
 
     __slots__ = ()
 
@@ -48,61 +130,185 @@ class _TrustingPickler(pickle.Pickler):
         if isinstance(value, type | FunctionType):
             return NotImplemented
         try:
-            return reduce_numpy(value) or reduce_instance(value)
-        except UnsupportedDtype:
+            return _numpy_recipe(value) or _instance_recipe(value)
+        except _UnsupportedDtype:
             return NotImplemented
 
 
 class _ListedPickler(pickle.Pickler):
-    __slots__ = ("allow_list",)
+    """Carries on past a class that could be allowed, so that the advice names them all."""
+
+    __slots__ = ("allow_list", "missing")
     allow_list: AllowList
+    #: Those classes, each with how it turned up.
+    missing: dict[type, str]
 
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
         if issubclass(cls, type):
             if not self.allow_list.admits(value):
-                raise _not_admitted(f"the class {full_name(value)}", value)
-            return NotImplemented
+                self._miss(value, f"the class {full_name(value)}")
+            return _class_recipe(value) or NotImplemented
         if value is Ellipsis or (cls is FunctionType and value in v1.BUILDERS):
             return NotImplemented
         try:
-            if reduction := reduce_numpy(value):
-                return reduction
-        except UnsupportedDtype as error:
-            raise TypeError(f"cannot send this {full_name(cls)}: {error}") from None
+            if recipe := _numpy_recipe(value) or _standard_recipe(value) or _torch_recipe(value):
+                return recipe
+        except TypeError as error:
+            raise _Refused(f"this {full_name(cls)}: {error}") from None
         if cls in _CODE_TYPES:
-            raise TypeError(f"cannot send {value!r}: only Pickle(trust=True) admits code")
+            raise _NeedsTrust(f"{value!r}: it is code")
         if not self.allow_list.admits(cls):
-            raise _not_admitted(f"an instance of {full_name(cls)}", cls)
-        return _checked(cls, reduce_instance(value))
+            self._miss(cls, f"an instance of {full_name(cls)}")
+        return _checked(cls, _instance_recipe(value))
+
+    def _miss(self, cls: type, what: str) -> None:
+        if cls.__module__ in ("builtins", "itertools") and issubclass(cls, Iterator | MappingView):
+            raise _Refused(f"{what}: send list(...) of it instead")
+        if why := why_never_allowed(cls) or _INSTEAD.get(cls):
+            raise _Refused(f"{what}: {why}")
+        self.missing.setdefault(cls, what)
 
 
-def _not_admitted(what: str, cls: type) -> TypeError:
-    return TypeError(f"cannot send {what}: {why_never_allowed(cls) or _advice(cls)}")
-
-
-def _advice(cls: type) -> str:
-    if cls is CoroutineType:
-        return "is an await missing?"
-    if "torch.Tensor" in map(full_name, cls.__mro__):
-        return "send tensor.numpy() instead"
-    name = full_name(cls).removeprefix("__main__.")
-    return f"the codec does not admit it; use Settings(codec=Pickle(allow=[{name}])) on every rank"
-
-
-def _checked(cls: type, reduction: Reduction | str) -> Reduction:
-    """Refuse a reduction that calls anything but a class, which is checked in its turn."""
-    if isinstance(reduction, str):
-        problem = f"as the global {reduction!r}"
-    elif not isinstance(reduction, tuple) or len(reduction) < 2:
-        return reduction  # The pickler says what is wrong with it.
-    elif len(reduction) == 6 and reduction[5] is not None:
-        problem = f"through {reduction[5]!r}"
-    elif isinstance(reduction[0], type) or reduction[0] in _OPCODE_FUNCTIONS + v1.BUILDERS:
-        return reduction
+def _checked(cls: type, recipe: Recipe | str) -> Recipe:
+    """Refuse a recipe that calls anything but a class, which is checked in its turn."""
+    if isinstance(recipe, str):
+        problem = f"as the global {recipe!r}"
+    elif not isinstance(recipe, tuple) or len(recipe) < 2:
+        return recipe  # The pickler says what is wrong with it.
+    elif len(recipe) == 6 and recipe[5] is not None:
+        problem = f"through {recipe[5]!r}"
+    elif isinstance(recipe[0], type) or recipe[0] in _OPCODE_FUNCTIONS + v1.BUILDERS:
+        return recipe
     else:
-        problem = f"through {reduction[0]!r}"
-    raise TypeError(
-        f"cannot send an instance of {full_name(cls)}: it pickles itself {problem}, "
-        "which only Pickle(trust=True) admits"
+        problem = f"through {recipe[0]!r}"
+    raise _NeedsTrust(f"an instance of {full_name(cls)}: it pickles itself {problem}")
+
+
+def _class_recipe(cls: type) -> Recipe | None:
+    """For a class that came from another process's `__main__`, where pickle cannot find it."""
+    if cls.__module__ != "__main__" or defined_in(sys.modules["__main__"], cls.__qualname__) is cls:
+        return None
+    return v1.allowed_class, (cls.__module__, cls.__qualname__)
+
+
+def _standard_recipe(value: Any) -> Recipe | None:
+    """These name no class, since a pickle could modify one that is written in Python."""
+    cls = type(value)
+    if cls is collections.Counter:
+        return v1.counter, (dict(value),)
+    if cls is uuid.UUID:
+        return v1.identifier, (value.int, value.is_safe.value)
+    if cls is array.array:
+        return v1.typed_list, (value.typecode, value.tolist())
+    return None
+
+
+def _torch_recipe(value: Any) -> Recipe | None:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor | torch.dtype):
+        return None
+    if isinstance(value, torch.dtype):
+        return v1.tensor_dtype, (str(value).removeprefix("torch."),)
+    from .views import view_of
+
+    view = view_of(value, "it")
+    if type(value) is not torch.Tensor:
+        raise TypeError("subclasses are not admitted; send its .as_subclass(torch.Tensor)")
+    return v1.tensor, (value.dtype, view.shape, _items(view.read(0, view.memory.size)))
+
+
+def _numpy_recipe(value: Any) -> Recipe | None:
+    """For an array or a scalar of numpy's, but not an instance of a subclass."""
+    cls = type(value)
+    if cls.__module__ not in ("numpy", "ml_dtypes"):
+        return None
+    numpy = sys.modules["numpy"]
+    if cls is numpy.ndarray:
+        return v1.array, (_describe(value.dtype), value.shape, _items(value))
+    if isinstance(value, numpy.generic) and (
+        cls.__module__ == "ml_dtypes" or cls is numpy.dtype(value.dtype.char).type
+    ):
+        # An empty string's dtype changes on becoming an array.
+        boxed = numpy.asarray(value)
+        return v1.scalar, (_describe(boxed.dtype), boxed.tobytes())
+    return None
+
+
+def _instance_recipe(value: Any) -> Recipe | str:
+    """For any other object. It names only its class if there is one."""
+    cls = type(value)
+    if registered := copyreg.dispatch_table.get(cls):
+        return registered(value)
+    if isinstance(value, enum.Enum):
+        # Pythons differ here, and some name getattr. A combination of flags has only a value.
+        if cls.__members__.get(value._name_) is value:
+            return v1.member, (cls, value._name_)
+        return cls, (value._value_,)
+
+    recipe: Recipe | str = value.__reduce_ex__(PROTOCOL)
+    if not isinstance(recipe, tuple) or len(recipe) < 2:
+        return recipe
+    if isinstance(value, BaseException) and _only_init_is_custom(cls):
+        return _exception_recipe(value, *recipe[1:])
+    if recipe[0] is not cls:
+        msgspec = sys.modules.get("msgspec")
+        if msgspec is not None and cls.__reduce__ is msgspec.Struct.__reduce__:
+            # It has keyword-only fields.
+            keywords = {name: getattr(value, name) for name in cls.__struct_fields__}
+            return v1.instance, (cls, keywords)
+        if (cls.__module__, cls.__qualname__) == ("zoneinfo", "ZoneInfo"):
+            return cls, (value.key,)
+    if len(recipe) > 2 and type(recipe[2]) is dict and "__orig_class__" in recipe[2]:
+        # Calling `Box[int](...)` leaves this note of typing's in the instance.
+        state = {name: item for name, item in recipe[2].items() if name != "__orig_class__"}
+        return *recipe[:2], state, *recipe[3:]
+    return recipe
+
+
+def _only_init_is_custom(cls: type[BaseException]) -> bool:
+    hooks = (cls.__new__, cls.__reduce__, cls.__reduce_ex__)
+    return isinstance(cls.__init__, FunctionType) and not any(
+        isinstance(hook, FunctionType) for hook in hooks
     )
+
+
+def _exception_recipe(
+    error: BaseException, args: tuple[object, ...], state: dict[str, object] | None = None
+) -> Recipe:
+    # An exception's own recipe leaves out its slots.
+    default_state = object.__getstate__(error)
+    slots = default_state[1] if isinstance(default_state, tuple) else {}
+    return v1.exception, (type(error), args, {**(state or {}), **slots})
+
+
+def _describe(dtype: "np.dtype[Any]") -> object:
+    if dtype.subdtype is not None:
+        return _describe(dtype.base), dtype.shape
+    if dtype.names is not None and dtype.fields is not None:
+        if dtype.kind != "V":
+            raise _UnsupportedDtype(f"its dtype {dtype} is a union; send a .view() instead")
+        fields = [dtype.fields[name] for name in dtype.names]
+        return {
+            "names": list(dtype.names),
+            "formats": [_describe(field[0]) for field in fields],
+            "offsets": [field[1] for field in fields],
+            "titles": [field[2] if len(field) == 3 else None for field in fields],
+            "itemsize": dtype.itemsize,
+            "aligned": dtype.isalignedstruct,
+        }
+    if dtype.hasobject:
+        raise _UnsupportedDtype(f"its dtype {dtype} holds objects; send .tolist() instead")
+    if dtype.type.__module__ == "ml_dtypes":
+        return f"ml_dtypes.{dtype.name}"
+    # Another package's dtype has the `str` of one of numpy's.
+    if dtype.isbuiltin == 2 or not v1.SIMPLE_DTYPE.fullmatch(dtype.str):
+        raise _UnsupportedDtype(f"its dtype {dtype} is not one of numpy's; send a .view() instead")
+    return dtype.str
+
+
+def _items(memory: "np.ndarray[Any, Any]") -> bytes | PickleBuffer:
+    if memory.nbytes and memory.flags.c_contiguous:
+        # Saves a copy at each end. Not every dtype can export a buffer, hence the view.
+        return PickleBuffer(memory.reshape(-1).view("u1").data)
+    return memory.tobytes()

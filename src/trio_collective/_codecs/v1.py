@@ -1,19 +1,25 @@
 """The functions that our pickles call at the receiver.
 
 This module's name, the names in BUILDERS and their arguments go on the wire, so they never
-change: another format would be a module `v2` beside this one. Every argument is a peer's.
+change, though more may be added: another format would be a module `v2` beside this one. Every
+argument is a peer's.
 
 A dtype is described in plain data, as one of:
 
     "<f4"                                          numpy's `dtype.str`
+    "ml_dtypes.bfloat16"                           a type of that package
     (description, shape)                           a subarray, as the type of a field
     {"names": [...], "formats": [description, ...], "offsets": [...], "titles": [...],
      "itemsize": int, "aligned": bool}             a structure
 """
 
+import array as arrays
+import collections
 import enum
+import importlib
 import math
 import re
+import uuid
 from pickle import UnpicklingError
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -34,11 +40,7 @@ def array(dtype: object, shape: object, data: object) -> "np.ndarray[Any, Any]":
     lengths = _shape(shape)
     if item.subdtype is not None:
         raise UnpicklingError("only a field's dtype can be a subarray")
-    if not isinstance(data, bytes | bytearray):
-        raise UnpicklingError(f"an array's data must be bytes, not {type(data).__name__}")
-    needed = math.prod(lengths) * item.itemsize
-    if len(data) != needed:
-        raise UnpicklingError(f"an array needs {needed} bytes but has {len(data)}")
+    data = _data(data, math.prod(lengths) * item.itemsize)
     writable = data if isinstance(data, bytearray) else bytearray(data)
     # frombuffer holds on to the buffer, so the rest of the pickle cannot resize it.
     return np.ndarray(lengths, item, np.frombuffer(writable, np.uint8))
@@ -79,7 +81,70 @@ def instance(cls: object, keywords: dict[str, object]) -> object:
     return cls(**keywords)
 
 
-BUILDERS = (array, scalar, member, exception, instance)
+def tensor(dtype: Any, shape: object, data: object) -> object:
+    """Make a CPU tensor from its items' bytes, little-endian and in C order."""
+    import numpy as np
+    import torch
+
+    from .views import view_of
+
+    if not isinstance(dtype, torch.dtype):
+        raise UnpicklingError("the pickle asks for a tensor of something that is no dtype")
+    data = _data(data, math.prod(_shape(shape)) * dtype.itemsize)
+    view = view_of(torch.empty(shape, dtype=dtype, device="cpu"), "the pickle's tensor")
+    view.write(0, np.frombuffer(data, view.element.dtype))
+    return view.owner
+
+
+def tensor_dtype(name: str) -> object:
+    """Find one of torch's dtypes."""
+    import torch
+
+    found = vars(torch).get(name)
+    if not isinstance(found, torch.dtype):
+        raise UnpicklingError(f"torch has no dtype {name!r:.200}")
+    return found
+
+
+def counter(counts: dict[object, int]) -> collections.Counter[object]:
+    return collections.Counter(counts)
+
+
+def identifier(number: int, is_safe: int | None) -> uuid.UUID:
+    return uuid.UUID(int=number, is_safe=uuid.SafeUUID(is_safe))
+
+
+def typed_list(typecode: str, items: list[Any]) -> object:
+    """Make an `array.array`, from numbers because its items' size differs between platforms."""
+    return arrays.array(typecode, items)
+
+
+def allowed_class(module: str, qualname: str) -> type:
+    """Stands for a look-up in the receiver's allow list, which its unpickler puts in its place."""
+    raise UnpicklingError(f"the class {qualname!r:.200} can be found only in an allow list")
+
+
+BUILDERS = (
+    array,
+    scalar,
+    member,
+    exception,
+    instance,
+    tensor,
+    tensor_dtype,
+    counter,
+    identifier,
+    typed_list,
+    allowed_class,
+)
+
+
+def _data(data: object, needed: int) -> bytes | bytearray:
+    if not isinstance(data, bytes | bytearray):
+        raise UnpicklingError(f"an array's data must be bytes, not {type(data).__name__}")
+    if len(data) != needed:
+        raise UnpicklingError(f"an array needs {needed} bytes but has {len(data)}")
+    return data
 
 
 def _shape(shape: object) -> tuple[int, ...]:
@@ -94,6 +159,10 @@ def _dtype(description: Any) -> "np.dtype[Any]":
     recipe: Any
     if type(description) is str and SIMPLE_DTYPE.fullmatch(description):
         recipe = description
+    elif type(description) is str and description.startswith("ml_dtypes."):
+        recipe = vars(importlib.import_module("ml_dtypes")).get(description.partition(".")[2])
+        if not (isinstance(recipe, type) and issubclass(recipe, np.generic)):
+            raise UnpicklingError(f"{description!r:.200} describes no admitted dtype")
     elif type(description) is tuple and len(description) == 2:
         recipe = (_dtype(description[0]), _shape(description[1]))
     elif type(description) is dict and description.keys() == _STRUCTURE_KEYS:

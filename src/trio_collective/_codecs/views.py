@@ -1,6 +1,7 @@
-"""Any array as an element type, a shape and memory, and back. Only this module knows of torch.
+"""Any array as an element type, a shape and memory, and back.
 
-It is imported only when an array turns up, and it imports no torch: a tensor has done that.
+So the calls know nothing of torch. This is imported only when an array turns up, and it imports
+no torch: whoever made a tensor has done that.
 """
 
 import functools
@@ -193,7 +194,8 @@ def _layout(dtype: np.dtype[Any]) -> str:
 
 
 def _foreign_element(name: str, itemsize: int) -> Element:
-    return Element(name, np.dtype(f"<u{itemsize}"), "f" if name == "bfloat16" else "")
+    code = "u" if itemsize in (1, 2, 4, 8) else "V"
+    return Element(name, np.dtype(f"<{code}{itemsize}"), "f" if name == "bfloat16" else "")
 
 
 def _view_of_tensor(torch: Any, tensor: Any, what: str, to_write: bool) -> View:
@@ -201,9 +203,8 @@ def _view_of_tensor(torch: Any, tensor: Any, what: str, to_write: bool) -> View:
         raise TypeError(f"{what} is a tensor on {tensor.device}; only CPU tensors can be sent")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(f"{what} is a sparse, nested or quantized tensor, and must be a dense one")
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or (
-        not tensor.data_ptr() and tensor.numel()
-    ):
+    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if wraps or not _has_memory(tensor):
         raise TypeError(f"{what} is a {type(tensor).__name__} with no memory of its own")
     plain = tensor
     if tensor.requires_grad:
@@ -220,6 +221,16 @@ def _view_of_tensor(torch: Any, tensor: Any, what: str, to_write: bool) -> View:
     # Through an alias, because `numpy()` forbids a tensor's storage ever to be resized again.
     memory = torch.from_dlpack(torch.to_dlpack(plain)).numpy()
     return View(tensor, element, memory if stand_in is None else memory.view(f"u{memory.itemsize}"))
+
+
+def _has_memory(tensor: Any) -> bool:
+    """Storage can be freed under its tensors, as FSDP does, and reading one would then crash."""
+    if not tensor.numel():
+        return True
+    storage, last = tensor.untyped_storage(), tensor.storage_offset()
+    for length, step in zip(tensor.shape, tensor.stride(), strict=True):
+        last += (length - 1) * step
+    return bool(storage.data_ptr() and last * tensor.itemsize < storage.nbytes())
 
 
 @functools.cache

@@ -1,0 +1,3 @@
+from ..behaviour.conftest import memory, transport, virtual
+
+__all__ = ["memory", "transport", "virtual"]
