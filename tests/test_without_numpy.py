@@ -39,6 +39,9 @@ async def use(mesh):
     assert await world.all_gather_i64([rank]) == [[0], [1]]
     assert await world.all_reduce(rank + 1, Reduce.SUM) == 3
     assert await world.all_reduce([rank, 0.5], Reduce.MAX) == [1.0, 0.5]
+    assert await world.reduce(rank, Reduce.MEAN) == [0.5, None][rank]
+    assert await world.reduce_scatter([1, 2], Reduce.PRODUCT) == [1, 4][rank]
+    assert await world.scan(1, Reduce.SUM) == rank + 1
     assert await world.broadcast_object(job) == job
     assert await world.all_gather_object({rank}) == [{0}, {1}]
     assert await world.gather_object(rank) == [[0, 1], None][rank]
@@ -83,6 +86,22 @@ def test_everything_but_arrays_works_where_numpy_cannot_be_imported():
 def test_neither_numpy_nor_torch_is_imported_unless_used():
     assert importlib.util.find_spec("numpy")
     assert output_of(WATCH + PROGRAM) == ["[0] done", "[1] done"]
+
+
+def test_arrays_do_not_import_torch():
+    source = """
+import numpy, trio
+from trio_collective import Reduce
+from trio_collective.testing import run_ranks
+
+async def use(mesh):
+    table = await mesh.world.all_gather_array(numpy.ones(2))
+    await mesh.world.broadcast_object(await mesh.world.reduce_scatter(table, Reduce.SUM))
+
+trio.run(run_ranks, 2, use)
+"""
+    result = complete(python(WATCH + source))
+    assert (result.stdout, result.returncode) == ("tried to import numpy\n", 0)
 
 
 def test_the_watcher_sees_an_import():

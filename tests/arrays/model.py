@@ -1,4 +1,4 @@
-"""Every call on arrays, and what numpy says that each member must get from it."""
+"""Every call on arrays, and what numpy says that each member gets. Reductions take lists too."""
 
 import contextlib
 import functools
@@ -57,6 +57,8 @@ def arguments_for(call, size, shape, dtype, seed=0):
 
 
 def fold(operands, op):
+    if not isinstance(operands[0], np.ndarray):
+        return _fold_numbers(operands, op)
     dtype = operands[0].dtype
     if dtype in (np.float16, BFLOAT16):
         operands = [operand.astype(np.float32) for operand in operands]
@@ -65,6 +67,14 @@ def fold(operands, op):
         if op is Reduce.MEAN:
             total = total / np.asarray(len(operands), total.dtype)
         return np.asarray(total).astype(dtype)
+
+
+def _fold_numbers(operands, op):
+    if isinstance(operands[0], list):
+        return [_fold_numbers(column, op) for column in zip(*operands, strict=True)]
+    # On arrays of objects, numpy's operators are Python's.
+    total = UFUNCS[op].reduce(np.array(operands, object))
+    return total / len(operands) if op is Reduce.MEAN else total
 
 
 def expected(call, given, me, root=0, op=Reduce.SUM):
@@ -82,7 +92,8 @@ def expected(call, given, me, root=0, op=Reduce.SUM):
         case "all_reduce" | "reduce":
             return fold(given, op)
         case "reduce_scatter":
-            return fold(given, op)[me, ...]
+            total = fold(given, op)
+            return total[me] if isinstance(total, list) else total[me, ...]
         case "scan":
             return fold(given[: me + 1], op)
         case "exclusive_scan":

@@ -1,5 +1,6 @@
 """A caller's mistake is a plain error that names it; nothing is sent, and the mesh goes on."""
 
+import collections
 import math
 
 import attrs
@@ -22,6 +23,11 @@ def _released():
 
 def _read_only():
     return np.frombuffer(bytes(8))
+
+
+class OnAnotherDevice:
+    def __dlpack_device__(self):
+        return 2, 0
 
 
 # Rank 0 of 3 makes each.
@@ -65,6 +71,9 @@ MISTAKES = [
     (lambda m: m.world.all_to_all([b"", b"", bytearray(LIMIT + 1)]), ValueError, "max_payload"),
     (lambda m: m.world.scatter_object("abc"), TypeError, "values .* str"),
     (lambda m: m.world.all_to_all_object({0: 0, 1: 1, 2: 2}), TypeError, "values .* dict"),
+    (lambda m: m.world.scatter_object(collections.UserDict(a=1, b=2, c=3)), TypeError, "UserDict"),
+    (lambda m: m.world.all_to_all_object(frozenset("abc")), TypeError, "values .* frozenset"),
+    (lambda m: m.world.all_gather_i64(frozenset([1])), TypeError, "ints, not frozenset"),
     (lambda m: m.world.all_to_all_object([1] * 4), ValueError, "3 members, not 4"),
     (lambda m: m.world.barrier(label=1.5), TypeError, "label .* 1.5"),
     (lambda m: m.world.barrier(label=[]), TypeError, r"label .* \[\]"),
@@ -80,7 +89,28 @@ MISTAKES = [
     (lambda m: m.world.all_reduce(None, SUM), TypeError, "NoneType"),
     (lambda m: m.world.all_reduce("1", SUM), TypeError, "str"),
     (lambda m: m.world.all_reduce(1j, SUM), TypeError, "complex"),
-    (lambda m: m.world.all_reduce([[1]], SUM), TypeError, "list"),
+    (lambda m: m.world.all_reduce([[1]], SUM), TypeError, "list inside a list: flatten"),
+    (lambda m: m.world.all_reduce([np.ones(1)], SUM), TypeError, "stack them"),
+    (lambda m: m.world.all_reduce(iter([1]), SUM), TypeError, r"iterator: pass list\("),
+    (lambda m: m.world.all_reduce({1: 2}.keys(), SUM), TypeError, r"keys: pass list\("),
+    (lambda m: m.world.all_reduce({1: 2}, SUM), TypeError, "list of its values"),
+    (lambda m: m.world.all_reduce([1, 0.5], Reduce.AND), TypeError, "AND is bitwise"),
+    (lambda m: m.world.scan(np.ones(1), Reduce.XOR), TypeError, "XOR is bitwise.*float64"),
+    (lambda m: m.world.reduce(np.ones(1, "i4"), Reduce.MEAN), TypeError, "MEAN .*int32; convert"),
+    (lambda m: m.world.reduce(1, SUM, root=3), ValueError, "root 3"),
+    (lambda m: m.world.scan(1, "SUM"), TypeError, "op .* Reduce"),
+    (lambda m: m.world.reduce_scatter(1, SUM), TypeError, "member order, not int"),
+    (lambda m: m.world.reduce_scatter([[1], [1], [1, 2]], SUM), ValueError, "one length"),
+    (lambda m: m.world.reduce_scatter(np.ones(6), SUM), ValueError, r"row for each .*\[6\]"),
+    (lambda m: m.world.all_to_all_array(np.ones(())), ValueError, r"3 members.*\[\]"),
+    (lambda m: m.world.broadcast_array([1]), TypeError, "array must be .* not list"),
+    (lambda m: m.world.broadcast_array(None, out=np.ones(1)), TypeError, "not NoneType"),
+    (lambda m: m.world.scatter_array(None, root=1), TypeError, "array must be .* NoneType"),
+    (lambda m: m.world.gather_array(np.array([None])), TypeError, "holds Python objects"),
+    (lambda m: m.world.gather_array(np.zeros(1, "V0")), TypeError, "no bytes"),
+    (lambda m: m.world.gather_array(OnAnotherDevice()), TypeError, "device 2; copy it"),
+    (lambda m: m.world.all_gather_array(np.ones(126)), ValueError, "1008 bytes"),
+    (lambda m: m.world.all_gather_array(np.ones(1), out=np.ones(3)), ValueError, r"is .*\[3, 1\]"),
     (lambda m: m.world.all_reduce([0] * 126, SUM), ValueError, "max_payload"),
     (lambda m: m.world.all_reduce([1], SUM, out=[0]), TypeError, "out is for numpy arrays"),
     (lambda m: m.world.all_reduce(np.array(["a"]), SUM), TypeError, "array of str32"),
@@ -99,6 +129,7 @@ MISTAKES = [
     (lambda m: m.mailbox("box").send(1, to=None), TypeError, "to .* None"),
     (lambda m: m.mailbox("box").send("x" * LIMIT, to=1), ValueError, "max_payload"),
     (lambda m: m.mailbox("box").receive(source=-1), ValueError, "source=-1"),
+    (lambda m: m.mailbox("box").messages(source=3), ValueError, "source=3"),
 ]
 
 
@@ -134,6 +165,25 @@ def test_numpy_ints_serve_as_ids_ranks_roots_and_labels(memory):
         return await group.broadcast(bytes([mesh.rank]), root=one, label=one)
 
     assert memory.run(2, body) == [b"\1"] * 2
+
+
+def test_numpy_numbers_serve_as_an_interval(memory):
+    async def body(mesh):
+        for interval in np.int64(2), np.float32(0.5):
+            ticks = mesh.world.ticks(interval)
+            assert [await anext(ticks), await anext(ticks)] == [0, 1]
+        return trio.current_time()
+
+    assert memory.run(2, body) == [2.5, 2.5]
+
+
+def test_dict_views_serve_as_lists(memory):
+    async def body(mesh):
+        table = {"a": 1, "b": 2}
+        views = table.keys(), table.values(), table.items()
+        return [await mesh.world.scatter_object(view) for view in views]
+
+    assert memory.run(2, body) == [["a", 1, ("a", 1)], ["b", 2, ("b", 2)]]
 
 
 @pytest.mark.parametrize(

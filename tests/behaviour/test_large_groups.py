@@ -39,7 +39,7 @@ def test_a_tree_gives_what_one_hop_would(transport):
     transport.run(SIZE, body)
 
 
-@pytest.mark.parametrize("size", [17, 26])
+@pytest.mark.parametrize("size", [17, pytest.param(26, marks=pytest.mark.long)])
 def test_small_calls_take_far_fewer_messages_than_all_to_all(memory, size):
     async def body(mesh):
         await mesh.world.barrier()

@@ -1,8 +1,5 @@
 """Random programs give what a sequential model of them gives."""
 
-import functools
-import operator
-
 import attrs
 import numpy as np
 import pytest
@@ -12,18 +9,23 @@ from hypothesis import strategies as st
 
 from trio_collective import Reduce, Settings, Wire
 
+from ..arrays import model as arrays
 from .transports import EVERY, Fake, KiB, MiB, pattern
 from .valves import Valved
 
 MOVES = ["broadcast", "all_gather", "gather", "scatter", "all_to_all"]
 KINDS = [*MOVES, *(f"{move}_object" for move in MOVES), "all_gather_i64", "barrier", "ticks"]
-KINDS += ["number", "ints", "floats", "array", "mail"]
+KINDS += ["number", "ints", "floats", "mail", *arrays.CALLS]
 RUST_KINDS = ["broadcast", "all_gather", "broadcast_object", "all_gather_object"]
 RUST_KINDS += ["all_gather_i64", "barrier", "number", "ints"]
 
 SHORT = [0, 1, 2, 7, 300]
 LONG = [*SHORT, 64 * KiB, 64 * KiB + 1, 512 * KiB + 1]
-COMBINE = {Reduce.MAX: max, Reduce.MIN: min, Reduce.SUM: operator.add}
+# Python's ints here would overflow a product.
+OPERATORS = {
+    "number": [op for op in Reduce if op is not Reduce.PRODUCT],
+    "ints": [op for op in Reduce if op is not Reduce.PRODUCT],
+}
 
 
 @attrs.frozen
@@ -33,10 +35,15 @@ class Step:
     members: tuple
     lane: str
     root: int
-    op: Reduce
+    op_number: int
     length: int
     label: object
     seed: int
+
+    @property
+    def op(self):
+        choices = OPERATORS.get(self.kind, arrays.operators_for(np.dtype("f4")))
+        return choices[self.op_number % len(choices)]
 
     def item(self, source, to=0):
         """What member `source` has for member `to`. Lengths differ between members."""
@@ -50,12 +57,21 @@ class Step:
         return [(self.seed + member + n + 2) ** 41 % 2**64 - 2**63 for n in range(count)]
 
     def array(self, member):
-        return np.sin(np.arange(self.length // 2, dtype="f4") + member + self.seed)
+        rows = [len(self.members)] * (self.kind in arrays.BY_ROW)
+        array = np.arange(self.length // 2 * max([1, *rows]), dtype="f4") + member + self.seed
+        return np.sin(array).reshape(*rows, self.length // 2)
+
+
+def as_bytes(array):
+    return None if array is None else (array.shape, array.tobytes())
 
 
 def model(step, me):
     """What member `me` gets, worked out with no mesh."""
     members, root = range(len(step.members)), step.root
+    if step.kind in arrays.CALLS:
+        given = [*map(step.array, members)]
+        return as_bytes(arrays.expected(step.kind, given, me, root, step.op))
     match step.kind.removesuffix("_object"):
         case "broadcast":
             return step.item(root)
@@ -75,17 +91,18 @@ def model(step, me):
             return 0
         case "mail":
             return None if me == root else (step.members[root], step.item(root, me))
-        case "array":
-            combine = {Reduce.MAX: np.maximum, Reduce.MIN: np.minimum, Reduce.SUM: np.add}[step.op]
-            return functools.reduce(combine, map(step.array, members)).tobytes()
-    columns = zip(*map(step.numbers, members), strict=True)
-    result = [functools.reduce(COMBINE[step.op], column) for column in columns]
+    result = arrays.fold([*map(step.numbers, members)], step.op)
     return result[0] if step.kind == "number" else result
 
 
 async def perform(mesh, step):
     group = mesh.group(step.group, step.members).on_lane(step.lane)
     me, label, items = group.index, step.label, range(group.size)
+    if step.kind in arrays.CALLS:
+        values = step.array(me)
+        return as_bytes(
+            await arrays.make(group, step.kind, values, step.root, step.op, label=label)
+        )
     method = getattr(group, step.kind, group.all_reduce)
     match step.kind.removesuffix("_object"):
         case "broadcast" | "gather":
@@ -109,8 +126,6 @@ async def perform(mesh, step):
             for to in set(items) - {me}:
                 await box.send(step.item(me, to), to=step.members[to])
             return None
-        case "array":
-            return (await method(step.array(me), step.op, label=label)).tobytes()
         case "number":
             return await method(step.numbers(me)[0], step.op, label=label)
     return await method(step.numbers(me), step.op, label=label)
@@ -133,7 +148,7 @@ def programs(draw, lengths):
             members=st.just(groups[group]),
             lane=st.sampled_from(["", "a", "b"] if wire is Wire.NATIVE else [""]),
             root=st.integers(0, len(groups[group]) - 1),
-            op=st.sampled_from(list(COMBINE)),
+            op_number=st.integers(0, 6),
             length=st.sampled_from(lengths),
             label=st.sampled_from([None, 7, "label"]),
             seed=st.integers(0, 9),

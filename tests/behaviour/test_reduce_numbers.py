@@ -1,12 +1,16 @@
-"""`all_reduce` on Python's numbers and lists."""
+"""Reductions of Python's numbers and lists."""
 
+import itertools
 import math
 import struct
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from trio_collective import Reduce
+
+from ..arrays.model import REDUCTIONS, expected, make
 
 ops = pytest.mark.parametrize("op", [op for op in Reduce if op.name not in ("AND", "OR", "XOR")])
 
@@ -19,15 +23,15 @@ def reduce_each(transport, values, op, settings=None):
 
 
 @pytest.mark.parametrize(
-    ("op", "expected"), [(Reduce.MAX, [5, 9]), (Reduce.MIN, [-3, 2]), (Reduce.SUM, [3, 15])]
+    ("op", "total"), [(Reduce.MAX, [5, 9]), (Reduce.MIN, [-3, 2]), (Reduce.SUM, [3, 15])]
 )
-def test_ints_are_reduced_element_by_element(transport, either_wire, op, expected):
-    assert reduce_each(transport, [[1, 9], [5, 2], [-3, 4]], op, either_wire) == [expected] * 3
-    assert reduce_each(transport, [1, 5, -3], op, either_wire) == [expected[0]] * 3
+def test_ints_are_reduced_element_by_element(transport, either_wire, op, total):
+    assert reduce_each(transport, [[1, 9], [5, 2], [-3, 4]], op, either_wire) == [total] * 3
+    assert reduce_each(transport, [1, 5, -3], op, either_wire) == [total[0]] * 3
 
 
 @pytest.mark.parametrize(
-    ("value", "expected"),
+    ("value", "total"),
     [
         (2, 4),
         (True, 2),
@@ -39,12 +43,14 @@ def test_ints_are_reduced_element_by_element(transport, either_wire, op, expecte
         (np.int8(100), 200),
         (np.float32(0.5), 1.0),
         (np.float64(0.5), 1.0),
+        (ml_dtypes.bfloat16(0.5), 1.0),
+        (np.True_, 2),
         ([np.int64(1), np.uint8(255)], [2, 510]),
     ],
     ids=repr,
 )
-def test_a_number_comes_back_as_a_number_and_a_list_as_a_list(memory, value, expected):
-    assert repr(reduce_each(memory, [value, value], Reduce.SUM)) == repr([expected] * 2)
+def test_a_number_comes_back_as_a_number_and_a_list_as_a_list(memory, value, total):
+    assert repr(reduce_each(memory, [value, value], Reduce.SUM)) == repr([total] * 2)
 
 
 def test_a_sum_of_ints_never_wraps(transport, either_wire):
@@ -82,5 +88,55 @@ def test_zeros_and_infinities_give_the_same_bits_on_every_member(memory, op):
 
 def test_a_long_list_is_reduced(transport, either_wire):
     values = [list(range(rank, rank + 10_000)) for rank in range(3)]
-    expected = list(range(3, 30_003, 3))
-    assert reduce_each(transport, values, Reduce.SUM, either_wire) == [expected] * 3
+    total = list(range(3, 30_003, 3))
+    assert reduce_each(transport, values, Reduce.SUM, either_wire) == [total] * 3
+
+
+@pytest.mark.parametrize("size", [1, 3, 17])
+def test_every_reduction_and_operator_follows_pythons_arithmetic(memory, size):
+    forms = {
+        "int": lambda n: n % 7 - 3 or 5,
+        "ints": lambda n: [n % 5 + 1, -(n % 3)],
+        "float": lambda n: (-1.7) ** (n % 11),
+        "floats": lambda n: [n / 3, 0.1],
+        "empty": lambda n: [],
+    }
+    cases = [
+        (call, op, forms[form])
+        for call, op, form in itertools.product(REDUCTIONS, Reduce, forms)
+        if not (form.startswith("float") and op.name in ("AND", "OR", "XOR"))
+        and (size < 17 or (form == "ints" and op.name in ("MEAN", "PRODUCT")))
+    ]
+
+    async def body(mesh):
+        for call, op, form in cases:
+            given = [form(member) for member in range(size)]
+            if call == "reduce_scatter":
+                given = [[form(member + 2 * row) for row in range(size)] for member in range(size)]
+            result = await make(mesh.world, call, given[mesh.rank], size - 1, op)
+            assert repr(result) == repr(expected(call, given, mesh.rank, size - 1, op))
+
+    memory.run(size, body)
+
+
+def test_the_mean_of_ints_is_a_float_rounded_once(memory):
+    assert repr(reduce_each(memory, [2, 4], Reduce.MEAN)) == "[3.0, 3.0]"
+    assert reduce_each(memory, [2**63 - 1, 2 - 2**63], Reduce.MEAN) == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("size", [3, 17])
+def test_a_product_beyond_64_bits_raises_on_every_member_and_the_mesh_goes_on(memory, size):
+    async def body(mesh):
+        for call in REDUCTIONS:
+            # Only the first member's row of a reduce_scatter overflows.
+            values = [2**62] + [1] * (size - 1) if call == "reduce_scatter" else 2**62
+            with pytest.raises(OverflowError, match="64 bits"):
+                await make(mesh.world, call, values, op=Reduce.PRODUCT)
+        return await mesh.world.all_reduce(1, Reduce.SUM)
+
+    assert memory.run(size, body) == [size] * size
+
+
+def test_only_the_product_itself_must_fit(memory):
+    assert reduce_each(memory, [-(2**32), 2**31], Reduce.PRODUCT) == [-(2**63)] * 2
+    assert reduce_each(memory, [2**62, 2**62, 0], Reduce.PRODUCT) == [0] * 3

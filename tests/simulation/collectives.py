@@ -1,7 +1,6 @@
 """One collective call: what each member passes, and the model of what it must get back."""
 
 import functools
-import operator
 import random
 
 import attrs
@@ -9,10 +8,15 @@ import numpy as np
 
 from trio_collective import Reduce
 
+from ..arrays import model
+
 #: The calls that move bytes. Each has a twin for objects.
 MOVES = ("broadcast", "all_gather", "gather", "scatter", "all_to_all")
 ROOTED = ("broadcast", "gather", "scatter")
-#: What `all_reduce` can be given.
+#: The calls that move arrays, and all the reductions.
+ARRAY_CALLS = tuple(model.CALLS)
+OPERATORS = tuple(op.name for op in Reduce)
+#: What a reduction can be given.
 FORMS = ("int", "float", "ints", "floats", "int32 array", "float64 array")
 
 _NOISE = random.Random(0).randbytes(2**21)
@@ -46,7 +50,13 @@ class Collective:
 
     @property
     def pattern(self):
-        return self.method.removesuffix("_object")
+        return self.method.removesuffix("_object").removesuffix("_array")
+
+    @property
+    def _operator(self):
+        """`op`, unless it would refuse this form or overflow."""
+        refused = {"int32 array": ["MEAN"], "int": ["PRODUCT"], "ints": ["PRODUCT"]}
+        return Reduce["MIN" if self.op in refused.get(self.form, ["AND", "OR", "XOR"]) else self.op]
 
     async def run(self, actor, lane):
         group = actor.mesh.group(self.group, self.members).on_lane(lane)
@@ -59,6 +69,14 @@ class Collective:
         actor.expect(_comparable(result) == _comparable(self._expected(group.index)), self)
 
     async def _make(self, group):
+        if self.method in ARRAY_CALLS:
+            values, out = self._argument(group.index), None
+            if isinstance(values, np.ndarray) and (self.serial + group.index) % 2:
+                out = self._in_place(values, group.index)
+            options = {"out": out, "label": self.label}
+            return await model.make(
+                group, self.method, values, self.root, self._operator, **options
+            )
         method = functools.partial(getattr(group, self.method), label=self.label)
         if self.pattern in ROOTED:
             method = functools.partial(method, root=self.root)
@@ -67,10 +85,6 @@ class Collective:
                 return await method()
             case "all_gather_i64":
                 return await method(self._numbers(group.index, "ints"))
-            case "all_reduce":
-                values = self._numbers(group.index, self.form)
-                in_place = isinstance(values, np.ndarray) and (self.serial + group.index) % 2
-                return await method(values, Reduce[self.op], out=values if in_place else None)
         one_each = self.pattern in ("scatter", "all_to_all")
         targets = range(group.size) if one_each else [0]
         items = [self._item(group.index, target) for target in targets]
@@ -89,11 +103,25 @@ class Collective:
         payload = noise(length, self.serial, source, target)
         return payload if self.method in MOVES else {"from": source, "data": payload}
 
-    def _numbers(self, index, form):
+    def _argument(self, index):
+        form = self.form
+        if self.method in model.MOVES and "array" not in form:
+            form = "int32 array"
+        if self.method not in model.BY_ROW:
+            return self._numbers(index, form)
+        rows = [self._numbers(index, form, row) for row in range(len(self.members))]
+        return np.stack(rows) if "array" in form else rows
+
+    def _in_place(self, values, index):
+        if self.pattern in ("all_gather", "gather"):
+            return np.empty((len(self.members), *values.shape), values.dtype)
+        return values[index] if self.pattern in ("scatter", "reduce_scatter") else values
+
+    def _numbers(self, index, form, row=0):
         count = 1 if form in ("int", "float") else self.size // 8
         if form in ("ints", "floats"):
             count = min(count, 500)
-        ints = np.frombuffer(noise(8 * count, self.serial, index), np.int64)
+        ints = np.frombuffer(noise(8 * count, self.serial, index, row), np.int64)
         # Thirds round, so a sum in any other order has other bits.
         values = ints / 3 if "float" in form else ints.view(np.int32) if "32" in form else ints
         if "array" in form:
@@ -102,6 +130,9 @@ class Collective:
 
     def _expected(self, index):
         everyone = range(len(self.members))
+        if self.method in ARRAY_CALLS:
+            given = [self._argument(source) for source in everyone]
+            return model.expected(self.method, given, index, self.root, self._operator)
         match self.pattern:
             case "barrier":
                 return None
@@ -117,14 +148,6 @@ class Collective:
                 return [self._item(source, index) for source in everyone]
             case "all_gather_i64":
                 return [self._numbers(source, "ints") for source in everyone]
-        rows = [self._numbers(source, self.form) for source in everyone]
-        if "array" in self.form:
-            combine = {"SUM": np.add, "MAX": np.maximum, "MIN": np.minimum}[self.op]
-        else:
-            combine = {"SUM": operator.add, "MAX": max, "MIN": min}[self.op]
-        if isinstance(rows[0], list):
-            return [functools.reduce(combine, column) for column in zip(*rows, strict=True)]
-        return functools.reduce(combine, rows)
 
 
 def _comparable(value):
