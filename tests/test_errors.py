@@ -19,6 +19,7 @@ from trio_collective import (
     HandshakeError,
     InvalidGroup,
     LengthMismatch,
+    NoQuorum,
     PeerClosed,
     PeerFailed,
     PeerLost,
@@ -69,8 +70,8 @@ MESSAGES = {
     "cancelled": (PeerFailed(1, type_name="Cancelled"), "rank 1 failed with Cancelled"),
     "lost": (
         PeerLost(2),
-        "rank 2 (node2, pid 77) is lost: its host stopped answering, "
-        "so check the machine and the network to it",
+        "rank 2 (node2, pid 77) is lost: it stopped answering, "
+        "so check its process, its machine and the network to it",
     ),
     "another call": (
         Desync(2, REDUCE, BROADCAST, 0),
@@ -128,6 +129,11 @@ MESSAGES = {
         TransportError("it sent a malformed control frame", 2),
         "the connection to rank 2 (node2, pid 77) failed: it sent a malformed control frame",
     ),
+    "no quorum": (
+        NoQuorum(("a:1",), ("a:1", "b:1", "c\x1b:1")),
+        "the team could form no generation in time: of its voters, this member reached a:1, "
+        "and did not reach b:1, c\\x1b:1",
+    ),
     "transport, with no peer": (TransportError("the port is taken"), "the port is taken"),
 }
 LEAVES = [situate(error, 0, {2: ("node2", 77)}) for error, _ in MESSAGES.values()]
@@ -157,6 +163,28 @@ def test_every_leaf_has_its_parent_and_a_pinned_message():
     for cls in leaves - {CollectiveError}:
         assert cls.__base__ is parents.get(cls, CollectiveError)
     assert InvalidGroup.__base__ is ValueError
+
+
+@pytest.mark.parametrize(
+    ("error", "culprits"),
+    [
+        (PeerClosed(2), (2,)),
+        (PeerFailed(2), (2,)),
+        (PeerLost(0), (0,)),
+        (Desync(2, REDUCE, REDUCE, 0), (2,)),
+        (Deadlock(3, REDUCE, REDUCE, 1, {}, (1, 3, 0)), (0, 1, 3)),
+        (LengthMismatch(2, 1, 3, 0), (2,)),
+        (Abandoned(1, REDUCE, (2, 4)), (2, 4)),
+        (DecodeError(2), (2,)),
+        (ConnectTimeout((1, 3)), (1, 3)),
+        (TransportError("", 2), (2,)),
+        (TransportError(""), ()),
+        (HandshakeError(""), ()),
+        (NoQuorum((), ("a:1",)), ()),
+    ],
+)
+def test_culprits_are_the_ranks_to_look_at(error, culprits):
+    assert error.culprits == culprits
 
 
 def test_host_and_pid_are_those_of_the_rank_named_if_known():
@@ -233,8 +261,10 @@ PUBLIC = {
         CollectiveErrorGroup CollectiveError causes InvalidGroup
         PeerClosed PeerFailed PeerLost Desync LengthMismatch Deadlock Abandoned DecodeError
         ConnectTimeout HandshakeError TransportError
+        placement Placement TLS join_team NoQuorum
+        MeshStatistics LaneStatistics PeerStatistics WaitStatistics
     """,
-    trio_collective.testing: "run_ranks FakeNetwork open_cluster Outcome simulated",
+    trio_collective.testing: "run_ranks FakeNetwork open_cluster Cluster Outcome simulated",
 }
 
 
@@ -242,4 +272,5 @@ PUBLIC = {
 def test_the_public_names_are_exactly_these(module):
     names = sorted(PUBLIC[module].split())
     assert sorted(module.__all__) == names
-    assert sorted(n for n in vars(module) if not n.startswith("_") and n != "testing") == names
+    subpackages = {"testing", "blocking", "asyncio", "torch"}
+    assert sorted(n for n in vars(module) if n[0] != "_" and n not in subpackages) == names

@@ -104,12 +104,12 @@ class PeerFailed(PeerClosed):
 
 @attrs.define(slots=False)
 class PeerLost(PeerClosed):
-    """A rank's host stopped answering."""
+    """A rank's host stopped answering; or, with `Settings.unresponsive`, its event loop did."""
 
     def __str__(self) -> str:
         return (
-            f"{self._name(self.rank)} is lost: its host stopped answering, "
-            "so check the machine and the network to it"
+            f"{self._name(self.rank)} is lost: it stopped answering, "
+            "so check its process, its machine and the network to it"
         )
 
 

@@ -4,8 +4,9 @@ import logging
 import math
 import ssl
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, closing
 
+import attrs
 import trio
 
 from ._api.arguments import as_name
@@ -24,12 +25,12 @@ from ._connect.listener import Listener, require_trio, take_over
 from ._connect.stores import Store, check_store
 from ._connect.tls import Contexts, load_tls
 from ._connect.variables import complete_settings
-from ._engine.core import Engine
+from ._engine.engine import Engine
 from ._engine.interrupts import protected_context
-from ._engine.link import guard
 from ._engine.scope import Connect, open_engine
-from ._engine.tcp import is_tcp
 from ._errors import InvalidGroup
+from ._links.kernel import is_tcp
+from ._links.streams import guard
 from ._settings import Settings, Wire
 from ._text import name_ranks
 from ._wire.limits import MAX_RANKS
@@ -150,7 +151,7 @@ async def join_mesh(
 
     # A store brings a secret of its own, on the wire that can prove one.
     exposed = store is None or settings.wire is not Wire.NATIVE
-    with noting_failure(launch.rank):
+    async with noting_failure(launch.rank):
         tls = load_tls(settings.tls)
         async with _open(
             launch.rank, launch.size, settings, connect, exposed=exposed, launcher=launch.launcher
@@ -182,6 +183,8 @@ async def wrap_streams(
     if len({id(stream) for stream in streams.values()}) < len(streams):
         raise ValueError("each rank needs a stream of its own")
     settings = complete_settings(settings, secret=False, tls=False)
+    # The caller has chosen these streams, so the mesh stays on them.
+    settings = attrs.evolve(settings, shared_memory=False)
     if settings.tls is not None:
         raise ValueError(
             "wrap_streams does not apply Settings.tls: leave that out, and wrap each stream in a "
@@ -204,7 +207,7 @@ async def wrap_streams(
             yield mesh
 
 
-@asynccontextmanager
+@protected_context
 async def _open(
     rank: int,
     size: int,

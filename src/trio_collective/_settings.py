@@ -1,6 +1,7 @@
 """The choices that hold for a whole mesh."""
 
 import enum
+import math
 import os
 from collections.abc import Callable
 from typing import Final
@@ -39,6 +40,7 @@ _NUMBERS: Final[dict[str, Callable[[object, str], float]]] = {
     "max_payload": _as_byte_count,
     "window": _as_byte_count,
     "liveness": as_seconds,
+    "unresponsive": as_seconds,
     "stall_warning": as_seconds,
 }
 
@@ -93,6 +95,10 @@ class Settings:
     window: int = 64 * 2**20
     #: Seconds after which an unreachable host is `PeerLost`. May be infinite.
     liveness: float = 30.0
+    #: Seconds after which a peer whose event loop has not answered is `PeerLost`.
+    unresponsive: float = math.inf
+    #: Whether to use shared memory with the ranks of this host that allow it too.
+    shared_memory: bool = True
     #: Seconds after which a waiting call is logged. May be infinite.
     stall_warning: float = 60.0
 
@@ -107,6 +113,10 @@ class Settings:
             raise TypeError(f"tls must be TLS(certificate, key, authority), not {kind}")
         if self.tls is not None and self.wire is not Wire.NATIVE:
             raise ValueError("Wire.TS_COLLECTIVE cannot use TLS, since the Rust crate has none")
+        if not isinstance(self.shared_memory, bool):
+            raise TypeError(f"shared_memory must be True or False, not {self.shared_memory!r}")
+        if self.wire is not Wire.NATIVE and self.unresponsive < math.inf:
+            raise ValueError("Wire.TS_COLLECTIVE cannot ask whether a peer is unresponsive")
         if self.secret is None:
             return
         if not isinstance(self.secret, str | bytes):

@@ -8,9 +8,7 @@ def printable(text: str, *, keep_newlines: bool = False) -> str:
     if text.isprintable():
         return text
     return "".join(
-        char
-        if char.isprintable() or (keep_newlines and char == "\n")
-        else char.encode("unicode_escape").decode("ascii")
+        char if char.isprintable() or (keep_newlines and char == "\n") else ascii(char)[1:-1]
         for char in text
     )
 

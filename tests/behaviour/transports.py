@@ -6,7 +6,9 @@ there are real sockets.
 
 import itertools
 from functools import partial
+from unittest import mock
 
+import attrs
 import pytest
 import trio
 import trio.testing
@@ -20,6 +22,7 @@ from trio_collective import (
     open_mesh,
     wrap_streams,
 )
+from trio_collective._links.shared import moving
 from trio_collective.testing import FakeNetwork, open_cluster
 
 KiB, MiB = 2**10, 2**20
@@ -98,14 +101,27 @@ class Streams(Transport):
 
 
 class Loopback(Transport):
+    """Real sockets. Without `rings`, shared memory takes the form that other processors get."""
+
     virtual = False
+
+    def __init__(self, *, shared_memory=False, rings=True):
+        self._shared_memory, self._rings = shared_memory, rings
 
     async def _start(self, size, live):
         listeners = [await Listener.bind("127.0.0.1") for _ in range(size)]
         addresses = [listener.address for listener in listeners]
         async with trio.open_nursery() as nursery:
             for rank, listener in enumerate(listeners):
-                nursery.start_soon(live, rank, partial(open_mesh, rank, listener, addresses))
+                nursery.start_soon(live, rank, partial(self._open, rank, listener, addresses))
+
+    def _open(self, rank, listener, addresses, settings):
+        settings = attrs.evolve(settings or Settings(), shared_memory=self._shared_memory)
+        return open_mesh(rank, listener, addresses, settings=settings)
+
+    def launch(self, size, main, settings=None):
+        with mock.patch.object(moving, "RINGS", moving.RINGS and self._rings):
+            return super().launch(size, main, settings)
 
 
 class Fake(Transport):
@@ -129,7 +145,12 @@ VIRTUAL = {
     "lockstep": partial(Streams, trio.testing.lockstep_stream_pair),
     "fake": Fake,
 }
-EVERY = {**VIRTUAL, "tcp": Loopback}
+REAL = {
+    "tcp": Loopback,
+    "rings": partial(Loopback, shared_memory=True),
+    "unix": partial(Loopback, shared_memory=True, rings=False),
+}
+EVERY = VIRTUAL | REAL
 
 
 def leaves(outcome):

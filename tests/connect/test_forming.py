@@ -232,7 +232,7 @@ async def test_a_dialler_on_the_wire_without_answers_is_named_by_the_acceptor():
 async def until_rank_1_has_its_table(cluster):
     await trio.testing.wait_all_tasks_blocked()
     [engine] = cluster._job.latest[1].meshes
-    await engine.wait_for_peers(lambda: 0 in engine.peers)
+    await engine.peers.wait_until(lambda: 0 in engine.peers)
 
 
 @seeds(10)

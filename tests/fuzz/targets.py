@@ -48,8 +48,8 @@ def check_error(error):
     text = str(error)
     assert all(line.isprintable() for line in text.split("\n"))
     assert str(pickle.loads(pickle.dumps(error))) == text
-    # The receive task turns any exception into a TransportError, a handler's bug included.
-    if isinstance(error, TransportError) and not isinstance(error.__cause__, OSError | None):
+    # A handler's bug is contained as this rank's own failure. So is a lack of memory.
+    if not isinstance(error.__cause__, OSError | MemoryError | None):
         raise error.__cause__
 
 

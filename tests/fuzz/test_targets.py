@@ -29,7 +29,7 @@ def test_mutated_seeds(name):
 
 
 def test_the_control_target_reaches_the_handlers_and_sees_their_bugs(monkeypatch):
-    monkeypatch.setattr(Inquirer, "_on_inquiry", lambda *_: 1 / 0)
+    monkeypatch.setattr(Inquirer, "on_inquiry", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         TARGETS["control"](
             b"\1" + spec.to_json(spec.record("Inquiry", route="", group=0, serial=1))

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import trio
 
-from trio_collective._engine import tcp
+from trio_collective._links import kernel
+from trio_collective._links.streams import open_link
 
 from ..namespaces import open_hosts
 from .support import finish, started, tcp_table, wait_until
@@ -32,7 +33,7 @@ def test_tcp_info_is_read_at_the_offsets_in_the_kernels_header(tmp_path):
     """
     program = tmp_path / "info"
     subprocess.run(["cc", "-x", "c", "-", "-o", program], input=source.encode(), check=True)
-    assert tcp._TCP_INFO.unpack_from(subprocess.check_output([program])) == (1, 2, 3, 4)
+    assert kernel._TCP_INFO_FIELDS.unpack_from(subprocess.check_output([program])) == (1, 2, 3, 4)
 
 
 def option(sock, number):
@@ -42,19 +43,19 @@ def option(sock, number):
 @pytest.mark.parametrize("liveness", [0.1, 2, 2.9, 3, 19, 29, 30, 300, 86400, 10**6])
 async def test_keepalive_gives_up_shortly_before_liveness(liveness):
     with trio.socket.socket() as sock:
-        tcp.keep_alive(sock, liveness)
+        kernel.keep_alive(sock, liveness)
         assert sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
         interval, probes = option(sock, socket.TCP_KEEPINTVL), option(sock, socket.TCP_KEEPCNT)
         gives_up = option(sock, socket.TCP_KEEPIDLE) + probes * interval
-    assert gives_up <= max(liveness, tcp.MIN_LIVENESS) < gives_up + interval
+    assert gives_up <= max(liveness, kernel.MIN_LIVENESS) < gives_up + interval
 
 
 @pytest.mark.parametrize("liveness", [2, 6, 30, 300, 900])
 async def test_capped_retransmissions_do_not_run_out_before_liveness(liveness):
     with trio.socket.socket() as sock:
-        tcp.keep_alive(sock, liveness)
+        kernel.keep_alive(sock, liveness)
         try:
-            cap = option(sock, tcp._TCP_RTO_MAX_MS) / 1000
+            cap = option(sock, kernel._TCP_RTO_MAX_MS) / 1000
         except OSError:
             cap = 120  # before Linux 6.15
         else:
@@ -66,11 +67,11 @@ async def test_capped_retransmissions_do_not_run_out_before_liveness(liveness):
 async def test_a_socket_is_closed_with_the_kernels_own_cap():
     # With ours, the kernel would drop what a slow peer has yet to take within seconds.
     with trio.socket.socket() as sock:
-        tcp.keep_alive(sock, 2)
+        kernel.keep_alive(sock, 2)
         with socket.fromfd(sock.fileno(), sock.family, sock.type) as same:
-            tcp.KernelSocket(sock).close()
+            await open_link(trio.SocketStream(sock)).aclose(lost=False)
             try:
-                cap = option(same, tcp._TCP_RTO_MAX_MS)
+                cap = option(same, kernel._TCP_RTO_MAX_MS)
             except OSError as error:
                 assert error.errno == errno.ENOPROTOOPT  # before Linux 6.15
             else:

@@ -7,10 +7,10 @@ import random
 
 import attrs
 
-from .collectives import FORMS, MOVES, ROOTED, Collective
+from .collectives import ARRAY_CALLS, FORMS, MOVES, OPERATORS, ROOTED, Collective
 from .steps import LastMail, Mail, NearDeadlock, Ring, Ticks, Work, WrongCall
 
-METHODS = (*MOVES, *(f"{move}_object" for move in MOVES), "all_gather_i64", "barrier", "all_reduce")
+METHODS = (*MOVES, *(f"{move}_object" for move in MOVES), "all_gather_i64", "barrier", *ARRAY_CALLS)
 MISTAKES = ("label", "op", "type", "length", "members", "root", "method", "skipped", "extra")
 #: The id of the group in which a wrong call is made.
 ODD_GROUP = "odd"
@@ -199,7 +199,7 @@ class _Drawing:
             members,
             size=self.length(),
             root=luck.randrange(len(members)),
-            op=luck.choice(["SUM", "SUM", "MAX", "MIN"]),
+            op=luck.choice(["SUM", *OPERATORS]),
             form=luck.choice(FORMS[-2:] if self.longest > 2**16 else FORMS),
             label=luck.choice([None, None, 7, "step"]),
             poll=poll,

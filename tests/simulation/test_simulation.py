@@ -16,7 +16,8 @@ from trio_collective import (
     PeerLost,
 )
 from trio_collective._engine import deadlock
-from trio_collective._engine.core import Engine
+from trio_collective._engine.engine import Engine
+from trio_collective._engine.peer import Peers
 from trio_collective._wire.control import Failure
 from trio_collective._wire.native import NativeFormat
 
@@ -101,15 +102,15 @@ def leave_the_operator_and_label_unchecked(monkeypatch):
 
 
 def have_followers_blame_themselves(monkeypatch):
-    tell_all = Engine.tell_all
+    tell_all = Peers.tell_all
 
-    def tell(engine, message):
+    def tell(peers, message):
         if isinstance(message, Failure):
-            causes = tuple(attrs.evolve(cause, rank=engine.rank) for cause in message.causes)
+            causes = tuple(attrs.evolve(cause, rank=peers.rank) for cause in message.causes)
             message = attrs.evolve(message, causes=causes)
-        tell_all(engine, message)
+        tell_all(peers, message)
 
-    monkeypatch.setattr(Engine, "tell_all", tell)
+    monkeypatch.setattr(Peers, "tell_all", tell)
 
 
 def have_probes_ignore_frames_in_flight(monkeypatch):

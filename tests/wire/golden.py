@@ -1,4 +1,4 @@
-"""Every message of version 1, with its bytes. Changing a line here needs a new version."""
+"""Every message of version 2, with its bytes. Changing a line here needs a new version."""
 
 import json
 
@@ -103,6 +103,9 @@ CONTROL = NOTICES | {
         b'"count":0}' % (_BARE, _BARE),
     ),
     "Finished": (control.Finished(), b'{"type":"Finished"}'),
+    "Ping": (control.Ping(), b'{"type":"Ping"}'),
+    "Pong": (control.Pong(), b'{"type":"Pong"}'),
+    "Departure": (control.Departure(), b'{"type":"Departure"}'),
     "Goodbye": (control.Goodbye(), b'{"type":"Goodbye"}'),
     "Failure passed on": (
         control.Failure((PeerLost(1), PeerLost(2)), (BARE,), 3),

@@ -6,7 +6,8 @@ import trio
 
 from trio_collective import CollectiveErrorGroup, join_mesh
 from trio_collective._connect.conversation import Conversation, HungUp
-from trio_collective._connect.launchers import find_placement
+from trio_collective._connect.launchers import find_launch
+from trio_collective._connect.variables import SECRET_VARIABLE, read_variable
 from trio_collective.testing import open_cluster
 
 from . import spec
@@ -39,24 +40,24 @@ async def _say(conversation, bodies):
 
 
 async def _call(bodies):
-    placement = find_placement(None, None, None)
+    placement = find_launch(None, None, None)
     await trio.sleep(0.01)
     with contextlib.suppress(HungUp):
         address = placement.rendezvous
         async with await trio.open_tcp_stream(address.host, address.port) as stream:
             conversation = Conversation(stream, "the rendezvous")
-            await conversation.greet(placement.secret)
+            await conversation.greet(read_variable(SECRET_VARIABLE))
             await _say(conversation, bodies)
 
 
 async def _serve(bodies):
-    placement = find_placement(None, None, None)
+    placement = find_launch(None, None, None)
     with trio.socket.socket() as sock, contextlib.suppress(HungUp):
         await sock.bind((placement.rendezvous.host, placement.rendezvous.port))
         sock.listen()
         async with await trio.SocketListener(sock).accept() as stream:
             conversation = Conversation(stream, "a caller")
-            await conversation.answer(placement.secret)
+            await conversation.answer(read_variable(SECRET_VARIABLE))
             await _say(conversation, bodies)
 
 

@@ -37,6 +37,19 @@ async def every_call(mesh):
     summed = await group.all_reduce(np.full(mesh.size * 2**17 + 5, me, np.float64), Reduce.SUM)
     assert (summed == sum(ranks)).all()
 
+    table = np.arange(2 * mesh.size, dtype="<i4").reshape(mesh.size, 2)
+    assert (await group.broadcast_array(table + me, root=1) == table + 1).all()
+    assert (await group.all_gather_array(table[me]) == table).all()
+    gathered = await group.gather_array(table[me])
+    assert gathered is None if me else (gathered == table).all()
+    assert (await group.scatter_array(table) == table[me]).all()
+    assert (await group.all_to_all_array(table) == table[me]).all()
+    assert await group.reduce(2, Reduce.PRODUCT) == (None if me else 2**mesh.size)
+    assert (await group.reduce_scatter(table, Reduce.OR) == table[me]).all()
+    assert await group.scan(1, Reduce.SUM) == me + 1
+    # In three blocks, so that the receivers answer.
+    assert (await group.broadcast_array(np.ones(2**21 + 1, np.uint8)) == 1).all()
+
     box = mesh.mailbox("jobs")
     await box.send(me, to=(me + 1) % mesh.size)
     assert await box.receive() == ((me - 1) % mesh.size,) * 2
@@ -68,8 +81,8 @@ class Program:
 
 
 PROGRAMS = {
-    "native-1-pair": Program(every_call, 2, Settings(window=1000), (0, 1)),
-    "native-1-three": Program(every_call, 3, Settings(), (0, 1, 2)),
-    "native-1-tree": Program(over_a_tree, 17, Settings(), (0, 1, 16)),
+    "native-2-pair": Program(every_call, 2, Settings(window=1000), (0, 1)),
+    "native-2-three": Program(every_call, 3, Settings(), (0, 1, 2)),
+    "native-2-tree": Program(over_a_tree, 17, Settings(), (0, 1, 16)),
     "ts-three": Program(rust_calls, 3, Settings(wire=Wire.TS_COLLECTIVE), (0, 1, 2)),
 }

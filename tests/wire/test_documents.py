@@ -9,9 +9,9 @@ import attrs
 import pytest
 
 from trio_collective import Settings, open_mesh
-from trio_collective._api import arrays, rows
+from trio_collective._api import arrays, blocks, rows
 from trio_collective._connect import attempt, rendezvous
-from trio_collective._engine import core, ending, herald, writer
+from trio_collective._engine import outcome, session, waits, writer
 from trio_collective._wire import control, hello, limits
 
 from . import spec
@@ -32,11 +32,11 @@ LIMITS = {
     "A signature": spec.HEADER.unpack(b"\xff" * spec.HEADER.size)[2],
     "One piece": limits.MAX_PIECE,
     "A piece that": writer.PIECE,
-    "Group size up to": arrays._RECYCLE_UP_TO_MEMBERS,
+    "Group size up to": blocks.RECYCLE_UP_TO_MEMBERS,
     "A control message": limits.MAX_CONTROL,
-    "The message of": herald._MESSAGE_LENGTH,
-    "Its traceback": herald._TRACEBACK_LENGTH,
-    "Recent calls": core._RECENT_CALLS,
+    "The message of": outcome.MESSAGE_LENGTH,
+    "Its traceback": outcome.TRACEBACK_LENGTH,
+    "Recent calls": waits.RECENT_CALLS,
     "A handshake message": limits.MAX_HANDSHAKE,
     "A host name": 255,
     "Time for a caller": attempt.HANDSHAKE_TIME,
@@ -46,7 +46,7 @@ LIMITS = {
     "Time to connect": inspect.signature(open_mesh).parameters["timeout"].default,
     "Time that a host": Settings().liveness,
     "Time that a call": Settings().stall_warning,
-    "Time for which": ending.GRACE,
+    "Time for which": session.GRACE,
 }
 
 
@@ -78,7 +78,7 @@ def test_every_limit_of_the_wire_has_a_row():
 
 def test_the_thresholds_are_the_codes():
     constants = {name.lstrip("_"): value for name, value in (vars(rows) | vars(arrays)).items()}
-    del constants["RECYCLE_UP_TO_MEMBERS"]  # no peer can tell, so limits.md has it
+    constants["BLOCK"] = blocks.BLOCK
     documented = {name.strip("`"): number(value) for name, value in table("wire.md", "Constant")}
     assert documented == {name: value for name, value in constants.items() if type(value) is int}
 

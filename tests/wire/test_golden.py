@@ -29,8 +29,9 @@ def test_every_message_is_pinned(union, table):
 
 
 def test_the_greeting():
-    data = bytes.fromhex("5452434f 0100 01 00") + bytes(range(32))
+    data = bytes.fromhex("5452434f 0200 01 00") + bytes(range(32))
     assert hello.Greeting(hello.VERSION, True, bytes(range(32))).encode() == data
+    data = data[:4] + b"\1" + data[5:]  # every version's has this layout
     assert hello.Greeting.decode(data) == DIALLER
     assert hello.Greeting(258, False, bytes(32)).encode()[:8].hex() == "5452434f02010000"
 

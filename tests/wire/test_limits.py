@@ -43,9 +43,11 @@ async def test_max_payload_is_exact(autojump_clock):
     await assert_refused("max_payload (100)", too_long, settings=settings)
 
 
-async def test_a_payload_that_no_memory_could_hold_is_refused(autojump_clock):
+async def test_a_payload_that_no_memory_could_hold_is_the_receivers_failure(autojump_clock):
     frame = spec.first(b"", BROADCAST, 1, b"x", 2**62)
-    await assert_refused("no memory", saying(frame), settings=Settings(max_payload=2**62))
+    cause = await cause_of(saying(frame), settings=Settings(max_payload=2**62))
+    assert (cause.culprits, cause.type_name) == ((0,), "MemoryError")
+    assert cause.message == f"no memory for a payload of {2**62} bytes"
 
 
 async def test_the_window_is_exact_and_counts_overhead(autojump_clock):

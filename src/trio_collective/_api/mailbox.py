@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 import trio
 
 from .._checks import as_int
-from .._engine.mail import Post
+from .._engine.mail import MailEnd
 from .objects import Coder
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Mailbox(Generic[T]):
     When the mesh fails, a call raises `CollectiveErrorGroup`.
     """
 
-    def __init__(self, name: str, size: int, post: Post, coder: Coder) -> None:
+    def __init__(self, name: str, size: int, post: MailEnd, coder: Coder) -> None:
         self._name, self._size, self._post, self._coder = name, size, post, coder
 
     def __repr__(self) -> str:

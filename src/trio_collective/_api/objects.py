@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from .._codecs import Codec, Pickle
-from .._engine.core import Engine
+from .._engine.engine import Engine
 from .._errors import DecodeError
 from .._settings import check_codec
 from .._text import printable
@@ -38,7 +38,7 @@ class Coder:
                 reason = f"{reason}: {error}"[:1000]
             cause = DecodeError(sender, reason)
             cause.__cause__ = _safe_to_show(error, reason)
-        raise self._engine.failing(cause)
+        raise self._engine.state.failing(cause)
 
 
 def _safe_to_show(error: Exception, reason: str) -> Exception:

@@ -1,7 +1,8 @@
 """Brings together one row of equal length from each member: in one hop, or over a tree.
 
 All-to-all costs each member a message per member. Past `ONE_HOP_MEMBERS` that outweighs the three
-further hops of a tree, even on a real network; docs/performance.md has the arithmetic.
+further hops of a tree, even on a real network; docs/performance.md has the arithmetic. On one
+host a hop costs no more than a message, so a tree of one level, a star, pays sooner.
 """
 
 import functools
@@ -13,6 +14,7 @@ from .._engine.call import Call
 from .seat import Seat
 
 ONE_HOP_MEMBERS: Final = 16
+ONE_HOP_NEIGHBOURS: Final = 5
 _MAX_FAN_OUT: Final = 16
 MAX_TREE_ROW: Final = 2**16
 
@@ -20,10 +22,9 @@ MAX_TREE_ROW: Final = 2**16
 def suits_tree(seat: Seat, row: bytes) -> bool:
     """Members whose tags are equal all decide alike."""
     return (
-        seat.size > ONE_HOP_MEMBERS
-        and seat.engine.wire.has_control
+        seat.size > (ONE_HOP_NEIGHBOURS if seat.on_one_host else ONE_HOP_MEMBERS)
         and len(row) <= MAX_TREE_ROW
-        and len(row) * seat.size <= seat.engine.common_max_payload
+        and len(row) * seat.size <= seat.engine.session.relay_limit
     )
 
 
@@ -68,7 +69,7 @@ async def over_tree(
 @functools.lru_cache(maxsize=1024)
 def _place_in_tree(index: int, size: int) -> tuple[int | None, tuple[range, ...]]:
     """A member's parent and branches. A branch is a run of members, led by its first."""
-    fan_out = min(math.isqrt(size - 1) + 1, _MAX_FAN_OUT)
+    fan_out = size if size <= ONE_HOP_MEMBERS else min(math.isqrt(size - 1) + 1, _MAX_FAN_OUT)
     parent, branch = None, range(size)
     while True:
         below = branch[1:]

@@ -3,24 +3,22 @@
 from collections.abc import Hashable, Sequence
 from typing import Final
 
-from .._engine.call import Call, Signature
+from .._engine.call import Call, Plan
 from .._engine.channel import Channel
-from .._engine.core import Engine
-from .._engine.waiting import Route
-from .._errors import LengthMismatch, TransportError
+from .._engine.engine import Engine
+from .._engine.waits import Route
 from .._tag import Tag
 from .._wire.limits import MAX_ROUTES, WireError
-from .._wire.ts import unsupported
 from .arguments import as_key
 
-_SIGNATURES_KEPT: Final = 256
+_PLANS_KEPT: Final = 256
 
 
 def open_route(engine: Engine, key: bytes, what: str) -> Route:
-    if key and not engine.wire.has_control:
-        raise unsupported(what)
+    if key:
+        engine.session.require(what)
     try:
-        return engine.route(key)
+        return engine.waits.route(key)
     except WireError:
         raise ValueError(
             f"a rank can have {MAX_ROUTES} lanes and mailboxes, and they last as long as the "
@@ -29,10 +27,13 @@ def open_route(engine: Engine, key: bytes, what: str) -> Route:
 
 
 class Seat:
+    """It holds only what can be worked out again, so any number may stand for one place."""
+
     def __init__(self, engine: Engine, id: int | str, ranks: tuple[int, ...], lane: Route) -> None:
         self.engine, self.id, self.ranks, self.lane = engine, id, ranks, lane
         self.rank, self.size, self.index = engine.rank, len(ranks), ranks.index(engine.rank)
         self.max_payload = engine.settings.max_payload
+        self.on_one_host = engine.on_one_host(ranks)
         #: The other members' channels, by member index.
         self.channels = {
             index: engine.peers[rank].channel(lane.key)
@@ -41,7 +42,8 @@ class Seat:
         }
         #: The same, beginning after this member, so that not all send to the same one first.
         self.others = [self.channels[(self.index + n) % self.size] for n in range(1, self.size)]
-        self._signatures: dict[Hashable, Signature] = {}
+        self._poller = engine.poller_for(ranks)
+        self._plans: dict[Hashable, Plan] = {}
 
     def call(
         self,
@@ -55,26 +57,18 @@ class Seat:
         if label is not None:
             label = as_key(label, "label")
         key = (kind, label, root, op, dtype, shape)
-        signature = self._signatures.get(key)
-        if signature is None:
+        plan = self._plans.get(key)
+        if plan is None:
             tag = Tag(kind, self.id, 0, self.ranks, root, op, dtype, shape, label, self.lane.name)
-            signature = Signature(tag, self.engine.wire.signature(tag))
-            if len(self._signatures) >= _SIGNATURES_KEPT:
-                self._signatures.clear()
-            self._signatures[key] = signature
-        return Call(self.engine, self.lane, signature)
+            if len(self._plans) >= _PLANS_KEPT:
+                self._plans.clear()
+            plan = self._plans[key] = self.engine.plan(tag, self.lane, self._poller)
+        return Call(plan)
 
     def check_lengths(
         self, call: Call, parts: dict[int, bytes], sources: Sequence[Channel], length: int
     ) -> None:
         for channel in sources:
-            found = len(parts[channel.rank])
-            if found == length:
-                continue
-            if self.engine.wire.has_control:
-                # The tags were equal, and they give the shape.
-                reason = f"it sent {found} bytes for a call that takes {length}"
-                raise self.engine.failing(TransportError(reason, channel.rank))
-            raise self.engine.failing(
-                LengthMismatch(channel.rank, length // 8, found // 8, self.rank, call.tag)
-            )
+            if (found := len(parts[channel.rank])) != length:
+                cause = self.engine.session.wrong_length(channel.rank, call.tag, length, found)
+                raise self.engine.state.failing(cause)

@@ -1,13 +1,31 @@
 """A frozen snapshot of a mesh's traffic and waits."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import attrs
 
+from .._engine.call import Call
 from .._engine.channel import Channel
-from .._engine.core import Engine
-from .._engine.waiting import Route
-from .._tag import Tag
+from .._engine.engine import Engine
+from .._engine.peer import Peer
+from .._engine.waits import Route, Wait
+from .._links.base import Kind
+from .._tag import MAIL_RECEIVE, MAIL_SEND, Tag
+from .._wire.native import MAILBOX
+
+#: Seconds of the waits in progress, by route and by rank; under None, for the route as a whole.
+_Unfinished = dict[tuple[bytes, int | None], float]
+
+
+@attrs.frozen
+class WaitStatistics:
+    """One call in progress."""
+
+    call: Tag
+    seconds: float
+    #: Those that it needs next. Where a large group relays, they may be waiting for others.
+    ranks: tuple[int, ...]
 
 
 @attrs.frozen
@@ -20,8 +38,9 @@ class PeerStatistics:
     bytes_received: int
     #: What it has sent and no call here has taken, overhead included.
     bytes_unconsumed: int
-    #: How long calls here have waited for it. A straggler has the most.
+    #: How long calls here have waited for it, those in progress too. A straggler has the most.
     seconds_waited: float
+    link: Kind
 
 
 @attrs.frozen
@@ -37,6 +56,8 @@ class LaneStatistics:
 
 @attrs.frozen
 class MeshStatistics:
+    """What `Mesh.statistics` returns."""
+
     peers: Mapping[int, PeerStatistics]
     #: By name; the default lane's is "".
     lanes: Mapping[str, LaneStatistics]
@@ -45,36 +66,61 @@ class MeshStatistics:
     waiting_in: tuple[Tag, ...]
     #: The last few collectives, oldest first.
     recent_calls: tuple[Tag, ...]
+    #: The calls in progress again, with how long and for whom each has waited.
+    waits: tuple[WaitStatistics, ...]
 
 
-def _total(channels: Sequence[Channel]) -> PeerStatistics:
+def _waiting_now(waits: Sequence[Wait], now: float) -> _Unfinished:
+    seconds: _Unfinished = defaultdict(float)
+    for wait in waits:
+        if isinstance(wait, Call):
+            seconds[wait.plan.lane.key, None] += now - wait.since
+            for rank in wait.awaited():
+                seconds[wait.plan.lane.key, rank] += now - wait.since
+        elif wait.tag.kind in (MAIL_SEND, MAIL_RECEIVE):
+            key = MAILBOX + str(wait.tag.group).encode()
+            seconds[key, None] += now - wait.began
+            for rank in wait.awaited() if wait.tag.kind == MAIL_SEND else ():
+                seconds[key, rank] += now - wait.began
+    return seconds
+
+
+def _total(peer: Peer, channels: Sequence[Channel], unfinished: _Unfinished) -> PeerStatistics:
     return PeerStatistics(
         sum(channel.messages_sent for channel in channels),
         sum(channel.messages_received for channel in channels),
         sum(channel.bytes_sent for channel in channels),
         sum(channel.bytes_received for channel in channels),
         sum(channel.admitted - channel.consumed for channel in channels),
-        sum(channel.waited for channel in channels),
+        sum(c.waited + unfinished.get((c.route.key, c.rank), 0.0) for c in channels),
+        peer.link.kind,
     )
 
 
-def _of_route(engine: Engine, route: Route) -> LaneStatistics:
-    channels = {
-        rank: peer.channels[route.key]
-        for rank, peer in sorted(engine.peers.items())
+def _of_route(route: Route, peers: Sequence[Peer], unfinished: _Unfinished) -> LaneStatistics:
+    by_rank = {
+        peer.rank: _total(peer, [peer.channels[route.key]], unfinished)
+        for peer in peers
         if route.key in peer.channels
     }
-    total = _total(list(channels.values()))
-    peers = {rank: _total([channel]) for rank, channel in channels.items()}
-    return LaneStatistics(route.calls, total.bytes_sent, total.bytes_received, route.waited, peers)
+    return LaneStatistics(
+        route.calls,
+        sum(traffic.bytes_sent for traffic in by_rank.values()),
+        sum(traffic.bytes_received for traffic in by_rank.values()),
+        route.waited + unfinished.get((route.key, None), 0.0),
+        by_rank,
+    )
 
 
 def snapshot(engine: Engine) -> MeshStatistics:
-    routes = engine.routes.values()
+    now, waits = engine.waits.now(), list(engine.waits)
+    routes, unfinished = engine.waits.routes.values(), _waiting_now(waits, now)
+    peers = [engine.peers[rank] for rank in sorted(engine.peers)]
     return MeshStatistics(
-        {rank: _total(list(peer.channels.values())) for rank, peer in sorted(engine.peers.items())},
-        {route.name: _of_route(engine, route) for route in routes if not route.is_mailbox},
-        {route.name: _of_route(engine, route) for route in routes if route.is_mailbox},
-        tuple(wait.tag for wait in engine.waits()),
-        engine.recent_calls(),
+        {peer.rank: _total(peer, list(peer.channels.values()), unfinished) for peer in peers},
+        {r.name: _of_route(r, peers, unfinished) for r in routes if not r.is_mailbox},
+        {r.name: _of_route(r, peers, unfinished) for r in routes if r.is_mailbox},
+        tuple(wait.tag for wait in waits),
+        engine.waits.recent_calls(),
+        tuple(WaitStatistics(wait.tag, now - wait.began, tuple(wait.awaited())) for wait in waits),
     )

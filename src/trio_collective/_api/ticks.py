@@ -5,7 +5,6 @@ from typing import Self
 
 import trio
 
-from .._engine.stopping import wait_stop_requested
 from .reduce import reduce_numbers
 from .seat import Seat
 
@@ -27,12 +26,12 @@ class Ticks:
         if self._stopped:
             await trio.lowlevel.checkpoint()
             raise StopAsyncIteration
-        if engine.now() < self._due:
+        if engine.waits.now() < self._due:
             with trio.move_on_at(self._due):
-                await wait_stop_requested(engine)
-        began = engine.now()
+                await engine.session.stop.wait()
+        began = engine.waits.now()
         # Members hear of a request at different moments, so each round is a vote.
-        heard = int(engine.stop_requested)
+        heard = int(engine.session.stop.requested)
         if await reduce_numbers(self._seat, "ticks", heard, "MAX", self._label):
             self._stopped = True
             raise StopAsyncIteration

@@ -10,10 +10,10 @@ from typing import Any, Final, TypeVar
 
 import trio
 
-from .._engine.core import Engine, logger
-from .._engine.link import guard
+from .._engine.engine import Engine
+from .._engine.session import logger
 from .._errors import ConnectTimeout, HandshakeError, TransportError
-from .._wire.control import GiveUp
+from .._links.streams import guard
 from .._wire.hello import Hello
 from .._wire.limits import WireError
 from .address import Address, is_loopback
@@ -55,7 +55,6 @@ class Attempt:
         self._handshakes: dict[trio.CancelScope, None] = {}
         self._conversations: set[Conversation] = set()
         self._patience = HANDSHAKE_TIME
-        engine.handlers[GiveUp] = self._on_give_up
 
     def close(self) -> None:
         """Close what the engine has not got. It does not await, so Ctrl-C cannot cut it short."""
@@ -77,7 +76,7 @@ class Attempt:
         engine, settings = self.engine, self.engine.settings
         host, pid = engine.places[engine.rank]
         limits = (settings.window, settings.max_payload)
-        return Hello(engine.rank, engine.size, self.identity, host[:255], pid, *limits)
+        return Hello(engine.rank, engine.size, self.identity, host, pid, *limits, engine.features)
 
     def note(self, key: Hashable, detail: str | None) -> None:
         """Keep the latest word on `key` for a `ConnectTimeout`, or with None forget it."""
@@ -89,10 +88,6 @@ class Attempt:
 
     def timed_out(self, missing: Iterable[int]) -> ConnectTimeout:
         return ConnectTimeout(tuple(sorted(missing)), tuple(self._details.values()))
-
-    def _on_give_up(self, *_: object) -> None:
-        if unconnected := self.engine.unconnected():
-            self.engine.fail(self.timed_out(unconnected))
 
     def fail_for(self, error: OSError) -> None:
         reason = error.strerror or str(error)

@@ -2,6 +2,7 @@
 
 import contextlib
 import hmac
+import math
 import secrets
 import socket
 import ssl
@@ -10,8 +11,9 @@ from typing import Final
 
 import trio
 
-from .._engine.link import close_now
 from .._errors import HandshakeError
+from .._links.kernel import NO_SIGNAL
+from .._links.streams import close_now
 from .._wire import hello, ts
 from .._wire.hello import Greeting, Handshake
 from .._wire.limits import WireError
@@ -22,7 +24,6 @@ from .tls import Contexts
 _SPEAKS_TS: Final = "speaks Wire.TS_COLLECTIVE, and this rank Wire.NATIVE"
 _USES_TLS: Final = "uses TLS, and this rank does not; set Settings.tls on every rank, or on none"
 _USES_NO_TLS: Final = "does not use TLS 1.3, and this rank does"
-_NO_SIGPIPE: Final = getattr(socket, "MSG_NOSIGNAL", 0)
 #: A write of this many bytes finds room in any socket whose reader keeps to the protocol.
 _SURE_TO_FIT: Final = 2048
 #: Seconds for which a refusal may be on its way, before the connection is closed.
@@ -51,7 +52,7 @@ class _Transport(trio.abc.Stream):
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         try:
             while data:
-                data = data[await self.stream.socket.send(data, _NO_SIGPIPE) :]
+                data = data[await self.stream.socket.send(data, NO_SIGNAL) :]
         except OSError as error:
             self.write_error = self.write_error or error
 
@@ -84,6 +85,8 @@ class Conversation:
         #: Set to have it outlive the task that accepted it.
         self.kept = False
         self.began = trio.current_time()
+        #: The seconds that the quickest answer took, and when the present one was asked for.
+        self.round_trip, self._wrote_at = math.inf, -math.inf
         #: Whether TLS of our own is up.
         self._encrypted = False
         self._sending = trio.Lock()
@@ -139,6 +142,7 @@ class Conversation:
     async def write(self, data: bytes) -> None:
         with _hanging_up():
             async with self._sending:
+                self._wrote_at = trio.current_time()
                 # TLS could send nothing more after a cancelled write, not even why it ends.
                 with trio.CancelScope(shield=self._encrypted and len(data) <= _SURE_TO_FIT):
                     await self._stream.send_all(data)
@@ -159,6 +163,8 @@ class Conversation:
             if not chunk:
                 raise HungUp("it closed the connection")
             data += chunk
+            self.round_trip = min(self.round_trip, trio.current_time() - self._wrote_at)
+            self._wrote_at = -math.inf
         return bytes(data[:size])
 
     async def read(self, size: int) -> bytes:

@@ -7,11 +7,12 @@ number, those of the ranks that it followed into failure, a tab, and its error i
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 
 import trio
 
-from .._engine.herald import lone_error
+from .._engine.interrupts import protected_context
+from .._engine.outcome import lone_error
 from .._errors import Abandoned, CollectiveErrorGroup, ConnectTimeout, PeerClosed, causes
 from .._text import printable
 from .variables import NOTES_VARIABLE, RANK_VARIABLE, read_variable
@@ -19,8 +20,8 @@ from .variables import NOTES_VARIABLE, RANK_VARIABLE, read_variable
 _BRIEF_LENGTH = 300
 
 
-@contextlib.contextmanager
-def noting_failure(rank: int) -> Iterator[None]:
+@protected_context
+async def noting_failure(rank: int) -> AsyncIterator[None]:
     """Tell the launcher, if it is ours, why this rank's block ends in an exception."""
     _append(rank, f"{rank}\n")  # any earlier failure has been survived
     try:

@@ -6,13 +6,13 @@ from typing import NoReturn
 
 import trio
 
-from .._engine import ending
-from .._engine.core import Engine
-from .._engine.link import diagnose
-from .._engine.mismatch import retell
+from .._engine.engine import Engine
+from .._engine.session import GRACE
 from .._errors import HandshakeError, name_rank
+from .._links.base import diagnose
+from .._settings import Wire
 from .._wire import ts
-from .._wire.control import Failure, GiveUp
+from .._wire.control import Failure
 from .._wire.hello import Handshake, Hello, TryLater
 from .._wire.limits import WireError
 from .address import Address, parse_address
@@ -63,7 +63,7 @@ def obey(engine: Engine, answer: Handshake, sender: int) -> None:
         raise HungUp(answer.reason)
     if not isinstance(answer, Failure) or not answer.causes:
         raise WireError(f"an unexpected {type(answer).__name__}")
-    engine.fail(*(retell(cause, sender, engine) for cause in answer.causes))
+    engine.fail_as_told(sender, answer.causes)
 
 
 class Forming:
@@ -75,11 +75,13 @@ class Forming:
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._engine = attempt, attempt.engine
-        self._native = attempt.engine.wire.has_control
+        self._native = attempt.engine.settings.wire is Wire.NATIVE
         self._claims: dict[int, Hello] = {}
         self._first_tries: dict[int, trio.Event] = {}
         engine = attempt.engine
-        engine.holdup = lambda: attempt.timed_out(engine.unconnected() or self._unready())
+        engine.session.overdue = lambda: attempt.timed_out(
+            engine.peers.unconnected() or self._unready()
+        )
 
     def _unready(self) -> list[int]:
         return [rank for rank, peer in self._engine.peers.items() if not peer.ready]
@@ -95,20 +97,20 @@ class Forming:
                     nursery.start_soon(self._attempt.serve, sock, self._identify, self._admit)
                 for rank, address in addresses.items():
                     nursery.start_soon(self._dial, rank, address)
-                await engine.wait_for_peers(lambda: len(engine.peers) == engine.size - 1)
-                await ending.begin(engine)
+                await engine.peers.wait_until(lambda: len(engine.peers) == engine.size - 1)
+                await engine.session.begin()
                 nursery.cancel_scope.cancel()
         if timeout.cancelled_caught:
             await self._time_out()
 
     async def _time_out(self) -> None:
         engine = self._engine
-        if unconnected := engine.unconnected():
+        if unconnected := engine.peers.unconnected():
             return engine.fail(self._attempt.timed_out(unconnected))
         # Ranks that are not ready may only be waiting for another, and they know which.
-        engine.tell_all(GiveUp())
-        with trio.move_on_after(ending.GRACE):
-            return await ending.begin(engine)
+        engine.session.give_up()
+        with trio.move_on_after(GRACE):
+            return await engine.session.begin()
         if unready := self._unready():
             engine.fail(self._attempt.timed_out(unready))
 
@@ -117,7 +119,7 @@ class Forming:
             for rank, conversation in conversations.items():
                 nursery.start_soon(self._shake_hands, rank, conversation)
         await trio.lowlevel.checkpoint()
-        await ending.begin(self._engine)
+        await self._engine.session.begin()
 
     @trio.lowlevel.enable_ki_protection
     async def _shake_hands(self, rank: int, conversation: Conversation) -> None:
@@ -136,7 +138,7 @@ class Forming:
         except WireError as error:
             engine.fail(HandshakeError(f"{conversation.where} sent {error}"))
         except HungUp as error:
-            await engine.suspect(diagnose(rank, error if error.__cause__ else None))
+            await engine.session.suspect(diagnose(rank, error if error.__cause__ else None))
 
     @trio.lowlevel.enable_ki_protection
     async def _dial(self, rank: int, address: Address) -> None:
@@ -156,7 +158,7 @@ class Forming:
     async def _give_up(self, error: HandshakeError) -> None:
         """Let the other dials arrive first, so that each of those ranks learns what is wrong."""
         try:
-            with trio.move_on_after(ending.GRACE):
+            with trio.move_on_after(GRACE):
                 for tried in self._first_tries.values():
                     await tried.wait()
         finally:
@@ -181,7 +183,7 @@ class Forming:
                 "every rank needs the same addresses, in rank order"
             )
         if rank not in engine.peers:
-            engine.attach(rank, conversation.hand_over(), answer)
+            engine.attach(rank, conversation.hand_over(), answer, conversation.round_trip)
 
     async def _identify(self, conversation: Conversation) -> Hello:
         if not self._native:
@@ -212,4 +214,5 @@ class Forming:
             except HungUp:
                 del self._claims[caller.rank]
                 raise
-        self._engine.attach(caller.rank, conversation.hand_over(), caller if self._native else None)
+        hello = caller if self._native else None
+        self._engine.attach(caller.rank, conversation.hand_over(), hello, conversation.round_trip)

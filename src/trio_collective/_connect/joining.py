@@ -10,7 +10,7 @@ from typing import Final
 import attrs
 import trio
 
-from .._engine.ending import GRACE
+from .._engine.session import GRACE
 from .._errors import HandshakeError
 from .._settings import Wire
 from .._wire.control import Failure
@@ -55,7 +55,7 @@ async def join(attempt: Attempt, request: JoinRequest) -> None:
     """Attach a connection to every other rank, or fail the engine."""
     engine = attempt.engine
     awaited = [0] if engine.rank > 0 else range(1, engine.size)
-    engine.holdup = lambda: attempt.timed_out(awaited)
+    engine.session.overdue = lambda: attempt.timed_out(awaited)
     if engine.size == 1:
         return
     role = (_Follower if engine.rank > 0 else _Leader)(attempt, request)
@@ -132,7 +132,7 @@ class _Leader(_Role):
                 if self._key is not None:
                     await self._publish(self._key)
             if timeout.cancelled_caught:
-                return self._engine.fail(self._engine.holdup())
+                return self._engine.fail(self._engine.session.overdue())
             published = self._key is not None
             rendezvous = Rendezvous(attempt, self._request.name, launch.job, published=published)
             await rendezvous.serve(self._sockets)
@@ -264,7 +264,7 @@ class _Follower(_Role):
                 return await Forming(attempt).over_tcp(self._sockets[0], addresses)
             await trio.sleep_until(min(trio.current_time() + pause, attempt.deadline))
             if trio.current_time() >= attempt.deadline:
-                return self._engine.fail(self._engine.holdup())
+                return self._engine.fail(self._engine.session.overdue())
 
     async def _visit(self, tries: int) -> dict[int, Address] | None:
         """One try at the rendezvous. Returns the addresses to dial, if it gave them."""
@@ -336,7 +336,7 @@ class _Follower(_Role):
             raise WireError(f"a table of {len(answer.addresses)} addresses")
         table = [dialable(*address) for address in answer.addresses]
         attempt.identity = answer.hello.attempt
-        engine.attach(0, conversation.hand_over(), answer.hello)
+        engine.attach(0, conversation.hand_over(), answer.hello, conversation.round_trip)
         return {
             rank: Address(there, address.port) if is_wildcard(address.host) else address
             for rank, address in enumerate(table, start=1)

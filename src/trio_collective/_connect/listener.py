@@ -10,8 +10,8 @@ from typing import Any, Final, Self
 import trio
 
 from .._checks import as_int
-from .._engine.fork import close_in_children
-from .._engine.tcp import is_kernel_socket
+from .._links.fork import close_in_children
+from .._links.kernel import is_kernel_socket
 from .address import MAX_PORT, Address, Bind, parse_bind
 
 Sockets = list[trio.socket.SocketType]

@@ -11,9 +11,9 @@ from typing import Final
 import attrs
 import trio
 
-from .._engine.ending import GRACE
-from .._engine.link import diagnose
+from .._engine.session import GRACE
 from .._errors import ConnectTimeout, HandshakeError
+from .._links.base import diagnose
 from .._text import name_ranks
 from .._wire.control import Cause, Failure
 from .._wire.hello import Handshake, Register, RollCall, Table, TryLater
@@ -64,7 +64,7 @@ class Rendezvous:
 
     async def serve(self, sockets: Sequence[trio.socket.SocketType]) -> None:
         """Attach a connection to every other rank, or fail the engine."""
-        self._engine.holdup = self._timed_out
+        self._engine.session.overdue = self._timed_out
         try:
             async with trio.open_nursery() as nursery:
                 for sock in sockets:
@@ -140,7 +140,8 @@ class Rendezvous:
             # Only now: a failure that the engine found would cut a table short, and after half
             # a message no cause can be told.
             for rank, entry in enumerate(entries[:sent], start=1):
-                self._engine.attach(rank, entry.conversation.hand_over(), entry.claim.hello)
+                stream, round_trip = entry.conversation.hand_over(), entry.conversation.round_trip
+                self._engine.attach(rank, stream, entry.claim.hello, round_trip)
                 del self._kept[entry]
         if broken:
             # The kernel reports an error once, so the engine would see only an end of stream.
@@ -151,11 +152,11 @@ class Rendezvous:
     async def _dismiss(self, entries: list[_Entry]) -> None:
         """Tell the waiting ranks of a failure. If rank 0 is only cancelled, they dial again."""
         try:
-            if self._engine.causes:
+            if self._engine.state.causes:
                 with trio.move_on_after(GRACE, shield=True):
                     async with trio.open_nursery() as nursery:
                         for entry in entries:
-                            nursery.start_soon(_part, entry.conversation, self._engine.causes)
+                            nursery.start_soon(_part, entry.conversation, self._engine.state.causes)
         finally:
             for entry in entries:
                 self._attempt.drop(entry.conversation)

@@ -14,6 +14,7 @@ RANK_VARIABLE: Final = "TRIO_COLLECTIVE_RANK"
 SIZE_VARIABLE: Final = "TRIO_COLLECTIVE_SIZE"
 RENDEZVOUS_VARIABLE: Final = "TRIO_COLLECTIVE_RENDEZVOUS"
 SECRET_VARIABLE: Final = "TRIO_COLLECTIVE_SECRET"
+SHARED_MEMORY_VARIABLE: Final = "TRIO_COLLECTIVE_SHARED_MEMORY"
 #: The file in which the ranks of `trio-collective run` say why they failed.
 NOTES_VARIABLE: Final = "_TRIO_COLLECTIVE_NOTES"
 #: Repeats the secret if a launcher made it up, and the user asked for none.
@@ -46,6 +47,13 @@ def need_number(name: str, *, because_of: str) -> int:
     return number
 
 
+def _is_turned_off(name: str) -> bool:
+    text, off = read_variable(name) or "1", ("0", "false", "no", "off")
+    if text.lower() not in (*off, "1", "true", "yes", "on"):
+        raise ValueError(f"{name} is {text!r}, but must be 0 or 1")
+    return text.lower() in off
+
+
 def secret_variables(secret: str) -> dict[str, str]:
     """The variables by which a launcher gives its ranks a secret that it made up."""
     return {SECRET_VARIABLE: secret, _UNASKED_VARIABLE: "" if _user_set_a_secret() else secret}
@@ -74,6 +82,8 @@ def complete_settings(settings: Settings | None, *, secret: bool, tls: bool) -> 
         settings = _evolve(settings, SECRET_VARIABLE, secret=read_variable(SECRET_VARIABLE))
     if tls and settings.tls is None:
         settings = _evolve(settings, _TLS_VARIABLES[0], tls=_read_tls())
+    if _is_turned_off(SHARED_MEMORY_VARIABLE):
+        settings = attrs.evolve(settings, shared_memory=False)
     return settings
 
 

@@ -1,1 +1,1 @@
-"""The running mesh: links, peers, lanes, the scope and its ending."""
+"""The running mesh. docs/architecture.md says what each part owns, and may touch."""

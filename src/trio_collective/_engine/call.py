@@ -1,11 +1,7 @@
-"""The one primitive under every collective: hold a lane, and exchange frames under one tag.
-
-A call *happens* once it has begun to send a frame, or has taken one. Until then it can be
-cancelled without trace; afterwards it has a sequence number, and must complete or fail the mesh.
-"""
+"""The one primitive under every collective: hold a lane, and exchange frames under one tag."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Final, Self
 
@@ -13,14 +9,16 @@ import attrs
 import trio
 from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
-from .._errors import PeerClosed
+from .._errors import Abandoned, PeerClosed
+from .._links.polling import Poller
 from .._tag import Tag, locate, spell
-from .._wire.base import Payload
+from .._wire.base import Format, Payload
+from .._wire.limits import OVERHEAD
 from .channel import Channel
-from .core import Engine
 from .mismatch import explain_mismatch
-from .waiting import Route, Wait
-from .writer import Message, Outgoing
+from .state import State
+from .waits import Route, Wait, Waits
+from .writer import SMALL, Outgoing, Parcel
 
 #: Seconds without progress after which a call looks for a deadlock.
 PROBE_DELAY: Final = 1.0
@@ -29,48 +27,76 @@ PROBE_DELAY: Final = 1.0
 Sends = Sequence[tuple[Payload, Sequence[Channel]]]
 
 
-@attrs.frozen
-class Signature:
-    """A call's tag, less the sequence number, and its encoding. Groups reuse these."""
+class Plan:
+    """All that is the same each time a group makes one kind of call. Groups reuse these."""
 
-    tag: Tag
-    encoded: bytes
+    __slots__ = (
+        "frame",
+        "lane",
+        "overhead",
+        "poller",
+        "signature",
+        "state",
+        "tag",
+        "waits",
+        "wire",
+    )
+
+    def __init__(
+        self, tag: Tag, lane: Route, wire: Format, state: State, waits: Waits, poller: Poller | None
+    ) -> None:
+        self.tag, self.lane, self.wire = tag, lane, wire
+        self.state, self.waits, self.poller = state, waits, poller
+        self.signature = wire.signature(tag)
+        self.frame = wire.framer(lane.key, self.signature)
+        self.overhead = len(self.signature) + OVERHEAD
 
 
 class Call(Wait):
+    """One collective on this rank: `with call:`, around one `exchange` or several.
+
+    Invariants:
+    - It *happens* once it has begun to send a frame, or has taken one. Until then it can be
+      cancelled without trace; afterwards it must complete, or fail the mesh.
+    - It takes a frame only to compare its signature and sequence number with its own.
+    - Once it has exited, nothing in the engine refers to the caller's buffers.
+    """
+
     __slots__ = (
         "_borrowed",
-        "_signature",
-        "deadline",
-        "engine",
+        "_errands",
+        "_last",
         "happened",
-        "lane",
         "missing",
+        "plan",
+        "probe_at",
         "probes",
         "relayed",
         "sequence",
+        "since",
         "unsent",
     )
 
-    def __init__(self, engine: Engine, lane: Route, signature: Signature) -> None:
-        Wait.__init__(self)
-        self.engine, self.lane, self._signature = engine, lane, signature
-        self.sequence = lane.sequences.get(signature.tag.group, 0) + 1
-        self.happened = False
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._task = None
+        #: The rank that it waited for last.
+        self._last: int | None = None
+        self.happened = self.quiet = False
         #: Whether members wait on each other through others, so that `awaited` is only a part.
         self.relayed = False
-        #: Peers whose frame has not come, and messages that are not yet with the kernel.
+        #: Peers whose frame has not come, and parcels that have yet to leave the process.
         self.missing: Sequence[Channel] = ()
         self.unsent: Sequence[tuple[Channel, Outgoing]] = ()
+        self._borrowed: Sequence[memoryview] = ()
+        #: When it is next worth looking for a deadlock that it is part of.
+        self.probe_at = math.inf
         #: Once it has stood still long enough: the latest probe's serial, by the rank that sent it.
         self.probes: dict[int, int] | None = None
-        #: The caller's deadline when the call last went to sleep.
-        self.deadline = math.inf
-        self._borrowed: Sequence[memoryview] = ()
 
     @property
     def tag(self) -> Tag:
-        return attrs.evolve(self._signature.tag, sequence=self.sequence)
+        return attrs.evolve(self.plan.tag, sequence=self.sequence)
 
     def awaited(self) -> list[int]:
         unsent = (channel for channel, outgoing in self.unsent if not outgoing.done)
@@ -80,161 +106,210 @@ class Call(Wait):
         """A traceback would otherwise keep the view, and its owner could not resize its buffer."""
         self._borrowed = [*self._borrowed, view]
 
+    def run_in_task(self, errand: Callable[[], None]) -> None:
+        """Have the sleeping caller do something: only it can see its deadline."""
+        self._errands.append(errand)
+        self.wake()
+
     @enable_ki_protection
     def __enter__(self) -> Self:
-        waits = self.lane.waits
-        if waits and not self.engine.closed:
+        plan = self.plan
+        lane = plan.lane
+        if lane.call is None:
+            lane.call = self
+        elif not plan.state.closed:
             raise trio.BusyResourceError(
-                f"another task is in {spell(next(iter(waits)).tag)}, so {self.tag.kind}"
-                f"{locate(self.tag)} cannot start: a lane carries one call at a time. "
+                f"another task is in {spell(lane.call.tag)}, so {plan.tag.kind}"
+                f"{locate(plan.tag)} cannot start: a lane carries one call at a time. "
                 "Give each concurrent task its own with group.on_lane(name)"
             )
-        waits[self] = None
+        self.sequence: int = lane.sequences.get(plan.tag.group, 0) + 1
+        # `since` is when the present exchange began.
+        self.began = self.since = plan.waits.now()
         return self
 
     @enable_ki_protection
     def __exit__(
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
-        lane = self.lane
-        del lane.waits[self]
+        plan = self.plan
+        lane, waits = plan.lane, plan.waits
+        if lane.call is self:
+            lane.call = None
         if kind is not None:
-            self._withdraw()
+            self._give_up()
         for view in self._borrowed:
             view.release()
-        if kind is not None:
-            if not self.happened:
-                return
-            self.engine.abandon(self.tag, self.awaited(), relayed=self.relayed)
-        tag = self._signature.tag
-        lane.sequences[tag.group] = self.sequence
-        lane.calls += 1
-        self.engine.recent.append((tag, self.sequence))
+        if kind is None or self.happened:
+            lane.sequences[plan.tag.group] = self.sequence
+            lane.calls += 1
+            waits.recent.append((plan.tag, self.sequence))
+        if waits.listeners:
+            waits.ended(plan.tag, self.sequence, self.began, self._last)
+
+    def _give_up(self) -> None:
+        for channel, outgoing in self.unsent:
+            self.happened |= outgoing.started
+            if not outgoing.done:
+                channel.withdraw(outgoing)
+        if self.happened:
+            state = self.plan.state
+            cause = Abandoned(state.rank, self.tag, tuple(self.awaited()))
+            state.abandon(cause, relayed=self.relayed)
+        # Each refers back to this call, and the cycle would keep its payload.
+        self.unsent = ()
 
     @enable_ki_protection
     async def exchange(self, sends: Sends, sources: Sequence[Channel]) -> dict[int, bytes]:
         """Send each payload to its channels, and return one frame from each source, by rank."""
-        engine = self.engine
-        if engine.closed or engine.suspects:
-            await (engine.evict() if self.happened else engine.refuse())
+        plan = self.plan
+        state = plan.state
+        if state.halted:
+            await (state.evict() if self.happened else state.refuse())
         self.missing = sources
-        # A call that has only to pass its result on may as well do that as be abandoned.
-        if sources or not self.happened:
+        if not self.happened:
             await checkpoint_if_cancelled()
-        if self.relayed:
             # Which members send first depends on the algorithm; what a cancellation does must not.
-            self.happened = True
+            self.happened = self.relayed
+        else:
+            self.since = plan.waits.now()
+            # A call that has only to pass its result on may as well do that as be abandoned.
+            if sources:
+                await checkpoint_if_cancelled()
 
         for payload, targets in sends:
-            message = Message(
-                engine.wire, self.lane.key, self._signature.encoded, self.sequence, payload
-            )
+            size = len(payload)
+            if size > SMALL:
+                self._send_parcel(payload, targets, b"")
+                continue
+            frame, cost = plan.frame(self.sequence, payload), size + plan.overhead
             for channel in targets:
-                outgoing = channel.send(message, self)
-                if outgoing is None:
+                sent = channel.send_frame(frame, size, cost)
+                if sent == len(frame):
                     self.happened = True
                 else:
-                    self.unsent = [*self.unsent, (channel, outgoing)]
+                    self._send_parcel(payload, (channel,), frame[sent:] if sent else b"")
 
         parts: dict[int, bytes] = {}
-        started = engine.now()
-        if self._collect(parts, started):
-            await cancel_shielded_checkpoint()
-            return parts
-        if engine.poller.enabled and not self.unsent and engine.poller.poll(self.missing):
-            # The receive tasks run in the next turn, either before this task or after it.
-            for _ in range(2):
+        poller = plan.poller
+        if sources and poller is not None and not self.unsent and poller.begin():
+            done = False
+            try:
+                while True:
+                    for channel in self.missing:
+                        if not channel.ready:
+                            self._last = channel.rank
+                            channel.peer.link.poll(poller)
+                    # The receive tasks run in this turn or the next.
+                    await cancel_shielded_checkpoint()
+                    if state.closed:
+                        break
+                    if done := self._collect(parts):
+                        return parts
+                    if not poller.another_turn():
+                        break
+            finally:
+                poller.end(hit=done)
+        elif self._collect(parts):
+            # A relay has yielded already, while it waited for what it now passes on.
+            if sources or not self.relayed:
                 await cancel_shielded_checkpoint()
-                if engine.closed:
-                    await engine.evict()
-                if self._collect(parts, started):
-                    self.lane.waited += engine.now() - started
-                    return parts
-        await self._sleep_until_done(parts, started)
+            return parts
+        await self._sleep_until_done(parts)
         return parts
 
-    def _collect(self, parts: dict[int, bytes], started: float) -> bool:
+    def _send_parcel(self, payload: Payload, targets: Sequence[Channel], rest: bytes) -> None:
+        parcel = Parcel(self.plan.lane.key, self.plan.signature, self.sequence, payload)
+        for channel in targets:
+            outgoing = Outgoing(parcel, self)
+            channel.send(outgoing, rest)
+            if outgoing.done:
+                self.happened = True
+            else:
+                self.unsent = [*self.unsent, (channel, outgoing)]
+
+    def _collect(self, parts: dict[int, bytes]) -> bool:
         """Take the frames that are here, in any order, and say whether the exchange is done."""
-        missing = []
-        waited = None
+        plan, missing = self.plan, []
+        waited = plan.waits.now() - self.since
         for channel in self.missing:
             if not channel.ready:
                 missing.append(channel)
                 continue
             signature, sequence, parts[channel.rank] = channel.take()
             self.happened = True
-            if signature != self._signature.encoded or sequence != self.sequence:
-                raise self.engine.failing(
-                    explain_mismatch(self.engine, self.tag, channel, signature, sequence)
-                )
-            if waited is None:
-                waited = self.engine.now() - started
+            if signature != plan.signature or sequence != self.sequence:
+                found = (channel, signature, sequence)
+                cause = explain_mismatch(plan.wire, plan.state.rank, plan.waits, self.tag, *found)
+                raise plan.state.failing(cause)
             channel.waited += waited
         self.missing = missing
         if self.unsent:
-            self._forget_sent(started)
-        return not missing and not self.unsent
+            self._forget_sent(waited)
+        if missing or self.unsent:
+            return False
+        plan.lane.waited += waited
+        return True
 
-    def _forget_sent(self, started: float) -> None:
+    def _forget_sent(self, waited: float) -> None:
         for channel, outgoing in self.unsent:
             self.happened |= outgoing.started
-            if outgoing.done and self._signature.tag.root is not None:
+            if outgoing.done and self.plan.tag.root is not None:
                 # Only where no frame comes back, whose wait would count the same time again.
-                channel.waited += self.engine.now() - started
+                channel.waited += waited
         self.unsent = [pair for pair in self.unsent if not pair[1].done]
 
-    async def _sleep_until_done(self, parts: dict[int, bytes], started: float) -> None:
-        engine = self.engine
-        engine.watch(self)
-        self.deadline = trio.current_effective_deadline()
+    async def _sleep_until_done(self, parts: dict[int, bytes]) -> None:
+        state, waits = self.plan.state, self.plan.waits
+        waits.watch(self)
+        self._errands: list[Callable[[], None]] = []
         taken = None
         try:
-            while True:
+            while not state.closed:
                 self._check_peers()
                 if taken != len(parts):
                     taken = len(parts)
-                    self._restart_probe_timer()
+                    self.probe_after(PROBE_DELAY)
+                while self._errands:
+                    self._errands.pop(0)()
+                if state.closed:
+                    break
+                self._last = (self.missing[-1] if self.missing else self.unsent[-1][0]).rank
                 try:
                     await self.sleep()
                 except trio.Cancelled:
                     # If all that was needed came in the same instant, nothing need be abandoned.
-                    if engine.closed or not self._complete_anyway(parts, started):
+                    if state.closed or not self._complete_anyway(parts):
                         raise
                     return
-                if engine.closed:
-                    await engine.evict()
-                if self._collect(parts, started):
+                if not state.closed and self._collect(parts):
                     return
+            await state.evict()
+        except BaseException:
+            self.plan.lane.waited += waits.now() - self.since
+            raise
         finally:
             self.probe_at, self.probes = math.inf, None
-            self.lane.waited += engine.now() - started
+            self._errands.clear()
 
-    def _complete_anyway(self, parts: dict[int, bytes], started: float) -> bool:
-        self._forget_sent(started)
-        return self.happened and self._collect(parts, started)
+    def _complete_anyway(self, parts: dict[int, bytes]) -> bool:
+        self._forget_sent(self.plan.waits.now() - self.since)
+        return self.happened and self._collect(parts)
 
     def _check_peers(self) -> None:
-        peers = self.engine.peers
-        needed = [*self.missing]
-        for channel, _ in self.unsent:
-            # A finished rank still reads, on the native wire, but returns no more credit.
-            if channel.blocked or not self.engine.wire.has_control:
-                needed.append(channel)
-        for channel in needed:
-            if peers[channel.rank].finished:
-                raise self.engine.failing(PeerClosed(channel.rank, self.tag))
+        for channel in self.missing:
+            if channel.peer.finished:
+                raise self.plan.state.failing(PeerClosed(channel.rank, self.tag))
+        for channel, outgoing in self.unsent:
+            if channel.never_takes(outgoing):
+                raise self.plan.state.failing(PeerClosed(channel.rank, self.tag))
 
     def moved(self) -> None:
-        self._restart_probe_timer()
-        self.wake()
+        if self.unsent:
+            self.probe_after(PROBE_DELAY)
+            self.wake()
 
-    def _restart_probe_timer(self) -> None:
-        if self.engine.wire.has_control:
-            self.probe_at, self.probes = self.engine.now() + PROBE_DELAY, None
-            self.engine.alarm.ring_by(self.probe_at)
-
-    def _withdraw(self) -> None:
-        for channel, outgoing in self.unsent:
-            self.happened |= outgoing.started
-            if not outgoing.done:
-                channel.withdraw(outgoing)
+    def probe_after(self, seconds: float) -> None:
+        waits = self.plan.waits
+        self.probe_at, self.probes = waits.now() + seconds, None
+        waits.alarm.ring_by(self.probe_at)

@@ -1,23 +1,39 @@
 """One route between this rank and one peer: its memory channel, and the credit both ways.
 
-All counts are totals of `Message.cost` since the mesh formed, so a newer `Credit` makes an
+All counts are totals of `Parcel.cost` since the mesh formed, so a newer `Credit` makes an
 older one needless. A message may start while at most a window is unconsumed, whatever its own
 size; so a window of any size lets any payload through.
 """
 
 import math
 import sys
-from collections import deque
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Protocol
 
 import trio
 
-from .._wire.control import Credit, WantCredit
+from .._links.base import Link
+from .._wire.control import Control, Credit, WantCredit
 from .._wire.limits import OVERHEAD, WireError
-from .waiting import Route, Wait
-from .writer import Message, Outgoing, Writer
+from .waits import Queue, Route
+from .writer import Outgoing, Writer
 
 #: Signature, sequence number, payload.
 Frame = tuple[bytes, int, bytes]
+
+
+class FarEnd(Protocol):
+    """A peer, as its channels see it."""
+
+    rank: int
+    link: Link
+    writer: Writer
+    #: No more data will come from it; and none that is sent will reach it.
+    finished: bool
+    departed: bool
+
+    def tell(self, message: Control, *key: Hashable) -> None: ...
 
 
 class Inbox:
@@ -34,14 +50,23 @@ class Inbox:
         self.waited = 0.0
         #: How much must have been consumed before the sender is told.
         self.report_at = 0
+        #: Tasks of this rank that wait for `report`.
+        self.room = Queue()
+
+    @property
+    def over_window(self) -> bool:
+        return self.admitted - self.consumed > self.window
 
     def deliver(self, signature: bytes, sequence: int, payload: bytes) -> None:
         self._frames_in.send_nowait((signature, sequence, payload))
         self.ready += 1
         self.messages_received += 1
         self.bytes_received += len(payload)
-        for wait in self.route.waits:
-            wait.wake()
+        route = self.route
+        if route.call is not None:
+            route.call.wake()
+        elif route.receivers:
+            route.wake_receivers(self.rank)
 
     def take(self) -> Frame:
         frame = self._frames_out.receive_nowait()
@@ -53,8 +78,7 @@ class Inbox:
 
     def report(self) -> None:
         """Let the sender know what has been consumed; here, the sender is this rank."""
-        for wait in self.route.waits:
-            wait.wake()
+        self.room.wake_first()
 
     def discard(self) -> None:
         self._frames_out.close()
@@ -62,50 +86,65 @@ class Inbox:
 
 
 class Channel(Inbox):
-    def __init__(
-        self, rank: int, route: Route, writer: Writer, window: int, peer_window: int
-    ) -> None:
-        super().__init__(rank, route, window)
-        self.writer, self._peer_window = writer, peer_window
-        self.link = writer.link
+    def __init__(self, peer: FarEnd, route: Route, window: int, peer_window: int) -> None:
+        super().__init__(peer.rank, route, window)
+        self.peer, self._writer, self._peer_window = peer, peer.writer, peer_window
         self.sent = self.credited = 0
-        #: Messages that wait for credit, in order.
-        self.blocked: deque[Outgoing] = deque()
+        #: Parcels that wait for credit, in order.
+        self.blocked: OrderedDict[Outgoing, None] = OrderedDict()
         self._reported = 0
         self.report_at = window // 4
         self.messages_sent = self.bytes_sent = 0
 
-    def send(self, message: Message, wait: Wait) -> Outgoing | None:
-        """Start to send. Returns None if the kernel already has it all."""
+    def overrun(self) -> None:
+        raise WireError(f"more unconsumed data than the window ({self.window} bytes)")
+
+    def send_frame(self, frame: bytes, size: int, cost: int) -> int:
+        """Send what can go at once of a small message, which counts as sent if any of it does."""
+        if self.sent - self.credited > self._peer_window:
+            return 0
+        sent = self._writer.send_inline(frame)
+        if sent:
+            self.sent += cost
+            self.messages_sent += 1
+            self.bytes_sent += size
+        return sent
+
+    def send(self, outgoing: Outgoing, rest: bytes) -> None:
+        """Send a parcel; or, if `send_frame` has sent a part of it, the `rest`."""
+        if rest:
+            return self._writer.complete(rest, outgoing)
         self.messages_sent += 1
-        self.bytes_sent += len(message.payload)
+        self.bytes_sent += len(outgoing.parcel.payload)
         if self.sent - self.credited <= self._peer_window:
-            self.sent += message.cost
-            return self.writer.send(message, wait)
-        outgoing = Outgoing(message, wait)
-        self.blocked.append(outgoing)
+            self.sent += outgoing.parcel.cost
+            return self._writer.send(outgoing)
+        self.blocked[outgoing] = None
         if len(self.blocked) == 1:
             self._ask()
-        return outgoing
+
+    def never_takes(self, outgoing: Outgoing) -> bool:
+        # A rank that has only finished still reads, but returns no more credit.
+        return self.peer.departed or (self.peer.finished and outgoing in self.blocked)
 
     def withdraw(self, outgoing: Outgoing) -> None:
         if outgoing in self.blocked:
-            self.blocked.remove(outgoing)
+            del self.blocked[outgoing]
         else:
-            self.writer.withdraw(outgoing)
+            self._writer.withdraw(outgoing)
             if outgoing.started:
                 return
-            self.sent -= outgoing.message.cost
+            self.sent -= outgoing.parcel.cost
             self._release()
         self.messages_sent -= 1
-        self.bytes_sent -= len(outgoing.message.payload)
+        self.bytes_sent -= len(outgoing.parcel.payload)
 
     def on_credit(self, consumed: int) -> None:
         if not self.credited <= consumed <= self.sent:
             raise WireError("credit for bytes that were never sent")
         self.credited = consumed
         if self.blocked:
-            self.blocked[0].wait.moved()
+            next(iter(self.blocked)).wait.moved()
             self._release()
             if self.blocked:
                 self._ask()
@@ -119,30 +158,33 @@ class Channel(Inbox):
         if self.consumed > self._reported:
             self._reported = self.consumed
             self.report_at = self.consumed + self.window // 4
-            self.writer.send_control(Credit(self.route.key, self.consumed), self.route.key)
+            self.peer.tell(Credit(self.route.key, self.consumed), self.route.key)
 
     def _ask(self) -> None:
-        self.writer.send_control(WantCredit(self.route.key), self.route.key)
+        self.peer.tell(WantCredit(self.route.key), self.route.key)
 
     def _release(self) -> None:
         while self.blocked and self.sent - self.credited <= self._peer_window:
-            outgoing = self.blocked.popleft()
-            self.sent += outgoing.message.cost
-            self.writer.enqueue(outgoing)
+            outgoing, _ = self.blocked.popitem(last=False)
+            self.sent += outgoing.parcel.cost
+            self._writer.send(outgoing)
 
 
 class UncreditedChannel(Channel):
     """On a wire with no control frames, where the receive task pauses at a full window."""
 
-    def __init__(self, rank: int, route: Route, writer: Writer, window: int) -> None:
-        super().__init__(rank, route, writer, window, sys.maxsize)
-        self._room = trio.lowlevel.ParkingLot()
+    def __init__(self, peer: FarEnd, route: Route, window: int) -> None:
+        super().__init__(peer, route, window, sys.maxsize)
+        self._reader = trio.lowlevel.ParkingLot()
         self.report_at = 0
 
+    def overrun(self) -> None:
+        pass
+
     def report(self) -> None:
-        self._room.unpark()
+        self._reader.unpark()
 
     async def wait_for_room(self) -> None:
         # A frame that is still arriving cannot be consumed, so it must not pause the reader.
-        while self.ready and self.admitted - self.consumed > self.window:
-            await self._room.park()
+        while self.ready and self.over_window:
+            await self._reader.park()

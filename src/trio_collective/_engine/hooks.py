@@ -13,10 +13,13 @@ import trio
 class Observed(Protocol):
     """A mesh as the harness sees it, from before it connects."""
 
-    #: Set just before the body of the block starts.
-    entered: trio.Event
-    #: Whether the mesh has failed, or its body has ended.
-    closed: bool
+    @property
+    def entered(self) -> trio.Event:
+        """Set just before the body of the block starts."""
+
+    @property
+    def closed(self) -> bool:
+        """Whether the mesh has failed, or its body has ended."""
 
     def describe(self) -> str:
         """Say in one line what this rank is waiting in, or last did."""
@@ -34,4 +37,4 @@ identity: ContextVar[tuple[str, int] | None] = ContextVar("identity", default=No
 
 def whereabouts() -> tuple[str, int]:
     """The host name and process id by which peers will name this rank."""
-    return identity.get() or (socket.gethostname(), os.getpid())
+    return identity.get() or (socket.gethostname()[:255], os.getpid())

@@ -10,12 +10,13 @@ import trio
 from .._tag import END, Tag, spell
 from .._wire.control import Inquiry, Status
 from .._wire.native import DEFAULT_LANE, LANE
-from .call import Call
-from .core import Engine
-from .peer import Peer
+from .peer import Peer, Peers
+from .waits import Waits
 
 _WAITS_TOLD: Final = 6
 _ACTIVITY_LENGTH: Final = 600
+#: A round trip that seems longer says more about a busy peer than about the network.
+_LONGEST_ROUND_TRIP: Final = 10.0
 
 
 def summarise(tags: Iterable[Tag]) -> tuple[Tag, ...]:
@@ -31,68 +32,59 @@ class _Question:
 
 
 class Inquirer:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, peers: Peers, waits: Waits) -> None:
+        self._peers, self._waits = peers, waits
         self._serials = itertools.count(1)
         self._open: list[_Question] = []
-        engine.handlers[Inquiry] = self._on_inquiry
-        engine.handlers[Status] = self._on_status
 
     async def ask(self, ranks: Iterable[int], about: Tag, patience: float) -> dict[int, Status]:
-        """Return the status of each of `ranks` that answers within `patience` seconds."""
-        engine = self._engine
-        peers = [engine.peers[rank] for rank in ranks if rank in engine.peers]
+        """Return the status of each of `ranks` that answers in `patience` and two round trips."""
+        peers = [self._peers[rank] for rank in ranks if rank in self._peers]
+        round_trip = min(max((peer.round_trip for peer in peers), default=0), _LONGEST_ROUND_TRIP)
         # The tag may be a peer's, and JSON can carry a lone surrogate.
         route = LANE + about.lane.encode(errors="replace") if about.lane else DEFAULT_LANE
         question = _Question(route, next(self._serials))
         for peer in peers:
             if not peer.signed_off:
-                peer.writer.send_control(Inquiry(route, about.group, question.serial), route)
+                peer.tell(Inquiry(route, about.group, question.serial), route)
 
         def all_in() -> bool:
             return all(p.rank in question.answers or p.signed_off or p.read_to_end for p in peers)
 
         self._open.append(question)
         try:
-            with trio.move_on_after(patience):
-                await engine.wait_for_peers(all_in)
+            with trio.move_on_after(patience + 2 * round_trip):
+                await self._peers.wait_until(all_in)
         finally:
             self._open.remove(question)
         return question.answers
 
-    def _on_inquiry(self, peer: Peer, inquiry: Inquiry) -> None:
-        engine = self._engine
-        route = engine.route(inquiry.route)
+    def on_inquiry(self, peer: Peer, inquiry: Inquiry) -> None:
+        route = self._waits.route(inquiry.route)
         entered = route.sequences.get(inquiry.group, 0)
-        for wait in route.waits:
-            if isinstance(wait, Call) and wait.tag.group == inquiry.group:
-                entered = wait.sequence
-        # Collectives first: a rank with many idle receivers must not hide them.
-        waits = sorted(engine.waits(), key=lambda wait: not isinstance(wait, Call))
+        if route.call is not None and route.call.tag.group == inquiry.group:
+            entered = route.call.tag.sequence
         status = Status(
             inquiry.route,
             inquiry.serial,
             entered,
-            summarise(wait.tag for wait in waits[:_WAITS_TOLD]),
-            summarise(engine.recent_calls()),
+            summarise(wait.tag for wait in itertools.islice(self._waits, _WAITS_TOLD)),
+            summarise(self._waits.recent_calls()),
         )
-        peer.writer.send_control(status, inquiry.route)
+        peer.tell(status, inquiry.route)
 
-    def _on_status(self, peer: Peer, status: Status) -> None:
+    def on_status(self, peer: Peer, status: Status) -> None:
         for question in self._open:
             if question.route == status.route and question.serial <= status.serial:
                 question.answers[peer.rank] = status
-        self._engine.peer_changed()
+        self._peers.changed()
 
     async def find_absent(
         self, tag: Tag, awaited: list[int], *, relayed: bool, patience: float
     ) -> dict[int, str]:
         """Return the ranks that hold up a call, each with what it is doing."""
-        engine = self._engine
-        if not engine.wire.has_control:
-            return dict.fromkeys(awaited, "")
         # In a relayed call the ranks awaited may themselves be waiting, for any member.
-        asked = [rank for rank in tag.members if rank != engine.rank] if relayed else awaited
+        asked = [rank for rank in tag.members if rank in self._peers] if relayed else awaited
         answers = await self.ask(asked, tag, patience)
         absent = awaited
         if relayed:
@@ -102,11 +94,11 @@ class Inquirer:
     def _stays_away(self, rank: int, answers: Mapping[int, Status], tag: Tag) -> bool:
         if rank in answers:
             return answers[rank].entered < tag.sequence
-        return not self._engine.peers[rank].signed_off
+        return not self._peers[rank].signed_off
 
     def _activity(self, rank: int, answers: Mapping[int, Status]) -> str:
         if rank not in answers:
-            peer = self._engine.peers[rank]
+            peer = self._peers[rank]
             if peer.signed_off or peer.read_to_end:
                 return "it has left the mesh"
             return "its event loop does not answer"

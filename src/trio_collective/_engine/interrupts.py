@@ -1,10 +1,10 @@
-"""Context managers that Ctrl-C cannot leave half-way out."""
+"""Context managers that neither Ctrl-C nor the body's exception can leave half-way out."""
 
 import functools
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar, cast
 
 from trio.lowlevel import enable_ki_protection
 
@@ -15,26 +15,29 @@ T = TypeVar("T")
 def protected_context(
     generator: Callable[P, AsyncIterator[T]],
 ) -> Callable[P, AbstractAsyncContextManager[T]]:
-    """`asynccontextmanager`, except that a KeyboardInterrupt waits for a checkpoint.
+    """Like `asynccontextmanager`, which has two faults here.
 
-    One raised in contextlib's own `__aexit__` would skip the generator, and orphan its nursery.
+    A KeyboardInterrupt in its own `__aexit__` would skip the generator, and orphan its nursery.
+    And it assigns to the body's exception, so a frozen one would be replaced by an error.
     """
-    make = asynccontextmanager(generator)
 
     @functools.wraps(generator)
     def protected(*args: P.args, **kwargs: P.kwargs) -> AbstractAsyncContextManager[T]:
-        return _Protected(make(*args, **kwargs))
+        return _Protected(cast("AsyncGenerator[T, None]", generator(*args, **kwargs)))
 
     return protected
 
 
 class _Protected(AbstractAsyncContextManager[T]):
-    def __init__(self, inner: AbstractAsyncContextManager[T]) -> None:
-        self._inner = inner
+    def __init__(self, steps: AsyncGenerator[T, None]) -> None:
+        self._steps, self._entered = steps, False
 
     @enable_ki_protection
     async def __aenter__(self) -> T:
-        return await self._inner.__aenter__()
+        if self._entered:
+            raise RuntimeError("this can be entered only once; call the function again")
+        self._entered = True
+        return await anext(self._steps)
 
     @enable_ki_protection
     async def __aexit__(
@@ -42,5 +45,17 @@ class _Protected(AbstractAsyncContextManager[T]):
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
-    ) -> bool | None:
-        return await self._inner.__aexit__(kind, error, traceback)
+    ) -> bool:
+        try:
+            await (anext(self._steps) if error is None else self._steps.athrow(error))
+        except BaseException as raised:
+            # Python wraps these two in a RuntimeError when they leave a generator.
+            wrapped = isinstance(error, StopIteration | StopAsyncIteration)
+            if error is not None and (raised is error or (wrapped and raised.__cause__ is error)):
+                # As it was raised, without the generator's frames.
+                BaseException.with_traceback(error, traceback)
+                return False
+            if isinstance(raised, StopAsyncIteration):
+                return error is not None
+            raise
+        raise RuntimeError("the generator yielded twice")

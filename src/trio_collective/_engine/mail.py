@@ -1,116 +1,158 @@
 """Point-to-point messages: any number of tasks at once, and no sequence numbers."""
 
+import math
+from collections.abc import Sequence
+from typing import Final
+
 import trio
-from trio.lowlevel import cancel_shielded_checkpoint, enable_ki_protection
+from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
-from .._errors import PeerClosed
+from .._errors import Abandoned, PeerClosed
+from .._links.polling import Poller
 from .._tag import MAIL_RECEIVE, MAIL_SEND, Tag
+from .._wire.base import Format
 from .._wire.limits import OVERHEAD
-from .channel import Inbox
-from .core import Engine
-from .waiting import Route, Wait
-from .writer import Message
+from .channel import Channel, Inbox
+from .state import State
+from .waits import Queue, SimpleWait, Wait, Waits
+from .writer import SMALL, Outgoing, Parcel
+
+#: Seconds for which a receiver outlasts its source, since a stop may be about to cancel it.
+_RECEIVERS_GRACE: Final = 1.0
 
 
-class _MailWait(Wait):
-    def __init__(self, engine: Engine, route: Route, kind: str, rank: int | None) -> None:
-        self._engine, self._route, self._kind, self._rank = engine, route, kind, rank
-        super().__init__(quiet=kind == MAIL_RECEIVE)
+class MailEnd:
+    """This rank's end of one mailbox.
 
-    @property
-    def tag(self) -> Tag:
-        return Tag(self._kind, self._route.name, 0)
+    Invariants:
+    - Nothing can come between taking a message and returning it.
+    - A receiver sleeps only while there is no mail for it. Each message wakes the first that
+      waits for its source, and the first that waits for any.
+    """
 
-    def awaited(self) -> list[int]:
-        return [] if self._rank is None else [self._rank]
-
-    async def pause(self) -> None:
-        engine, route = self._engine, self._route
-        engine.watch(self)
-        route.waits[self] = None
-        started = engine.now()
-        try:
-            await self.sleep()
-        finally:
-            del route.waits[self]
-            route.waited += engine.now() - started
-        if engine.closed:
-            await engine.evict()
-
-
-class Post:
-    """This rank's end of one mailbox."""
-
-    def __init__(self, engine: Engine, route: Route) -> None:
-        self._engine, self._route = engine, route
-        self._own = Inbox(engine.rank, route, engine.settings.window)
-        engine.own_inboxes.append(self._own)
-        self._inboxes = [
-            self._own if rank == engine.rank else engine.peers[rank].channel(route.key)
-            for rank in range(engine.size)
-        ]
+    def __init__(
+        self,
+        own: Inbox,
+        channels: Sequence[Channel],
+        wire: Format,
+        state: State,
+        waits: Waits,
+        poller: Poller | None,
+    ) -> None:
+        self._own, self._route, self._channels = own, own.route, {c.rank: c for c in channels}
+        self._state, self._waits, self._poller = state, waits, poller
+        self._inboxes = sorted([own, *channels], key=lambda inbox: inbox.rank)
+        self._frame = wire.framer(own.route.key, b"")
+        self._tags = {kind: Tag(kind, own.route.name, 0) for kind in (MAIL_SEND, MAIL_RECEIVE)}
         # Sources take turns, so that a busy one cannot starve the others.
         self._next = 0
 
     @enable_ki_protection
     async def send(self, payload: bytes, to: int) -> None:
-        engine = self._engine
-        await engine.start_call()
-        wait = _MailWait(engine, self._route, MAIL_SEND, to)
-        if to == engine.rank:
-            await self._send_to_self(payload, wait)
+        if self._state.halted:
+            await self._state.refuse()
+        await checkpoint_if_cancelled()
+        if (channel := self._channels.get(to)) is None:
+            await self._send_to_self(payload)
         else:
-            await self._send_to_peer(payload, to, wait)
+            size = len(payload)
+            frame = self._frame(0, payload) if size <= SMALL else b""
+            sent = channel.send_frame(frame, size, size + OVERHEAD) if frame else 0
+            if not 0 < sent == len(frame):
+                await self._send_parcel(payload, channel, frame[sent:] if sent else b"")
         self._route.calls += 1
         await cancel_shielded_checkpoint()
 
-    async def _send_to_self(self, payload: bytes, wait: _MailWait) -> None:
+    async def _send_to_self(self, payload: bytes) -> None:
         own = self._own
-        while own.admitted - own.consumed > own.window:
-            await wait.pause()
+        if own.over_window:
+            wait = self._new_wait(MAIL_SEND, own.rank)
+            with self._waits.during(wait, self._route):
+                while own.over_window:
+                    await self._sleep(wait, own.room)
         own.admitted += len(payload) + OVERHEAD
         own.deliver(b"", 0, payload)
+        if not own.over_window:
+            own.room.wake_first()
 
-    async def _send_to_peer(self, payload: bytes, to: int, wait: _MailWait) -> None:
-        engine = self._engine
-        peer = engine.peers[to]
-        channel = peer.channel(self._route.key)
-        outgoing = channel.send(Message(engine.wire, self._route.key, b"", 0, payload), wait)
-        if outgoing is None:
+    async def _send_parcel(self, payload: bytes, channel: Channel, rest: bytes) -> None:
+        wait = self._new_wait(MAIL_SEND, channel.rank)
+        outgoing = Outgoing(Parcel(self._route.key, b"", 0, payload), wait)
+        channel.send(outgoing, rest)
+        if outgoing.done:
             return
-        started = engine.now()
         try:
-            while not outgoing.done:
-                if peer.finished and outgoing in channel.blocked:
-                    raise engine.failing(PeerClosed(to, wait.tag))
-                await wait.pause()
+            with self._waits.during(wait, self._route):
+                while not outgoing.done:
+                    if channel.never_takes(outgoing):
+                        raise self._state.failing(PeerClosed(channel.rank, wait.tag))
+                    await self._sleep(wait, None)
         except BaseException as error:
             channel.withdraw(outgoing)
             if outgoing.in_last_piece and isinstance(error, trio.Cancelled):
                 # The writer has its own copy of the rest, so the message counts as sent.
                 return
             if outgoing.started and not outgoing.in_last_piece:
-                engine.abandon(wait.tag, [to], relayed=False)
+                cause = Abandoned(self._own.rank, wait.tag, (channel.rank,))
+                self._state.abandon(cause, relayed=False)
             raise
         finally:
-            channel.waited += engine.now() - started
+            channel.waited += self._waits.now() - wait.began
 
     @enable_ki_protection
     async def receive(self, source: int | None, *, until_all_finish: bool) -> tuple[int, bytes]:
         """Take a message. With `until_all_finish`, raise `EndOfChannel` once none can come."""
-        engine = self._engine
-        await engine.start_call()
+        state = self._state
+        if state.halted:
+            await state.refuse()
+        await checkpoint_if_cancelled()
         # The turn is given up first, so that nothing can come between taking and returning.
-        await cancel_shielded_checkpoint()
-        if engine.closed:
-            await engine.evict()
-        await trio.lowlevel.checkpoint_if_cancelled()
-        wait = _MailWait(engine, self._route, MAIL_RECEIVE, source)
-        while (inbox := self._with_mail(source)) is None:
-            self._check_senders(source, wait, until_all_finish)
-            await wait.pause()
+        if not await self._poll(source):
+            await cancel_shielded_checkpoint()
+        if state.closed:
+            await state.evict()
+        await checkpoint_if_cancelled()
+        inbox = self._with_mail(source) or await self._wait_for_mail(source, until_all_finish)
         self._route.calls += 1
         return inbox.rank, inbox.take()[2]
+
+    async def _poll(self, source: int | None) -> bool:
+        """Poll for mail that can come on only one link. Returns whether it did."""
+        if source is None and len(self._channels) == 1:
+            source = 1 - self._own.rank
+        channel, poller = self._channels.get(-1 if source is None else source), self._poller
+        if channel is None or channel.ready or poller is None or not poller.begin():
+            return False
+        try:
+            while True:
+                channel.peer.link.poll(poller)
+                await cancel_shielded_checkpoint()
+                if channel.ready or self._own.ready or not poller.another_turn():
+                    return True
+        finally:
+            poller.end(hit=channel.ready > 0)
+
+    async def _wait_for_mail(self, source: int | None, until_all_finish: bool) -> Inbox:
+        senders = [c for c in self._channels.values() if source in (None, c.rank)]
+        queue = self._route.receivers.setdefault(source, Queue())
+        wait = self._new_wait(MAIL_RECEIVE, source)
+        # Until it has slept, a receiver whose sources have finished fails at once.
+        give_up_at = -math.inf
+        with self._waits.during(wait, self._route):
+            while (inbox := self._with_mail(source)) is None:
+                finished = source != self._own.rank and all(c.peer.finished for c in senders)
+                if finished and until_all_finish:
+                    raise trio.EndOfChannel
+                if not (finished and senders):
+                    give_up_at = math.inf
+                    await self._sleep(wait, queue)
+                    continue
+                give_up_at = min(give_up_at, self._waits.now() + _RECEIVERS_GRACE)
+                if self._waits.now() >= give_up_at:
+                    raise self._state.failing(*(PeerClosed(c.rank, wait.tag) for c in senders))
+                with trio.move_on_at(give_up_at):
+                    await self._sleep(wait, queue)
+        return inbox
 
     def _with_mail(self, source: int | None) -> Inbox | None:
         inboxes = self._inboxes
@@ -123,16 +165,13 @@ class Post:
                 return inbox
         return None
 
-    def _check_senders(self, source: int | None, wait: _MailWait, until_all_finish: bool) -> None:
-        engine = self._engine
-        if source == engine.rank:
-            return
-        senders = engine.peers.values() if source is None else [engine.peers[source]]
-        if all(peer.finished for peer in senders):
-            if until_all_finish:
-                raise trio.EndOfChannel
-            if senders:
-                engine.fail(
-                    *(PeerClosed(rank, wait.tag) for rank in sorted(p.rank for p in senders))
-                )
-                raise engine.error()
+    def _new_wait(self, kind: str, rank: int | None) -> Wait:
+        ranks = [] if rank is None else [rank]
+        # Waiting for mail is how a worker idles.
+        quiet = kind == MAIL_RECEIVE
+        return SimpleWait(self._tags[kind], ranks.copy, self._waits.now(), quiet=quiet)
+
+    async def _sleep(self, wait: Wait, queue: Queue | None) -> None:
+        await (wait.sleep() if queue is None else queue.sleep(wait))
+        if self._state.closed:
+            await self._state.evict()

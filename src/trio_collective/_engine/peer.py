@@ -1,131 +1,144 @@
-"""One other rank: its connection, the receive task that alone reads it, and what it has said."""
+"""The other ranks: each one's link, the receive task that alone reads it, and what it has said."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Final, Protocol
 
 import trio
 
 from .._errors import PeerClosed, PeerLost, TransportError
-from .._settings import Settings
+from .._links.base import BROKEN, Link, Pause, diagnose
 from .._wire.base import Format
-from .._wire.control import Cause, Control, Credit, Finished, Goodbye, Ready, WantCredit
+from .._wire.control import Control
 from .._wire.limits import OVERHEAD, WireError
-from .channel import Channel, UncreditedChannel
-from .link import Link, diagnose
-from .waiting import Route
+from .._wire.native import control_frame
+from .channel import Channel
 from .writer import Writer
 
 #: Seconds for which one direction of a connection may go on, once the other has ended.
-_OTHER_DIRECTION: Final = 1.0
+OTHER_DIRECTION: Final = 1.0
 
 
-class Owner(Protocol):
-    """The mesh, as its peers see it."""
+class Supervisor(Protocol):
+    """The session, as its peers see it."""
 
-    settings: Settings
     wire: Format
-    finished: bool
+    max_payload: int
+    peers: "Peers"
 
-    def route(self, key: bytes) -> Route: ...
-    def dispatch(self, peer: "Peer", message: Control) -> None: ...
-    def wake_all(self) -> None: ...
-    def peer_changed(self) -> None: ...
-    def fail(self, *causes: Cause) -> None: ...
-    async def wait_for_peers(self, condition: Callable[[], bool]) -> None: ...
-    async def suspect(self, cause: PeerClosed | TransportError) -> None: ...
+    def open_channel(self, peer: "Peer", key: bytes) -> Channel: ...
+    def pause_for(self, peer: "Peer") -> Pause | None: ...
+    def on_control(self, peer: "Peer", message: Control) -> None: ...
+    def on_fault(self, cause: TransportError) -> None: ...
+    async def on_ended(self, peer: "Peer", cause: PeerClosed | TransportError) -> None: ...
 
 
 class Peer:
-    def __init__(self, owner: Owner, rank: int, link: Link, window: int) -> None:
-        self._owner, self.rank, self.link, self._window = owner, rank, link, window
-        self.writer = Writer(link, owner.wire, owner.peer_changed)
-        self.decoder = owner.wire.decoder(self, owner.settings.max_payload)
-        self._credited = owner.wire.has_control
+    """Owns one link, with its writer, decoder and channels. It reports, and judges nothing.
+
+    Invariants:
+    - Only `receive` reads the link, and only the writer writes to it, once it has settled.
+    - `read_to_end` is set however `receive` ends.
+    """
+
+    def __init__(
+        self, session: Supervisor, rank: int, link: Link, window: int, round_trip: float
+    ) -> None:
+        self._session, self.rank, self.link = session, rank, link
+        #: What it accepts unconsumed, and the seconds that its handshake's quickest answer took.
+        self.window, self.round_trip = window, round_trip
+        self.writer = Writer(session.wire, session.peers.changed)
+        self.decoder = session.wire.decoder(self, session.max_payload)
         self.channels: dict[bytes, Channel] = {}
+        self._settled = trio.Event()
+        #: It is connected to every rank.
         self.ready = False
         #: No more data will come.
         self.finished = False
         #: It has said goodbye, or why it failed, so its connection may now close.
         self.signed_off = False
+        #: It has finished and closed without waiting for this rank.
+        self.departed = False
         self.read_to_end = False
         self.lost = False
 
     def channel(self, key: bytes) -> Channel:
-        channel = self.channels.get(key)
-        if channel is None:
-            shared = (self.rank, self._owner.route(key), self.writer, self._owner.settings.window)
-            channel = self.channels[key] = (
-                Channel(*shared, self._window) if self._credited else UncreditedChannel(*shared)
-            )
-        return channel
+        if key not in self.channels:
+            self.channels[key] = self._session.open_channel(self, key)
+        return self.channels[key]
+
+    def tell(self, message: Control, *key: Hashable) -> None:
+        """Send a control message, in place of any unsent one of its type and `key`."""
+        self.writer.send_control(control_frame(message), (type(message).__name__, key))
 
     def admit(self, route: bytes, size: int) -> Channel:
         channel = self.channels.get(route) or self.channel(route)
         if self.finished:
             raise WireError("data after the end of its block")
-        if channel.admitted - channel.consumed > channel.window and self._credited:
-            raise WireError(f"more unconsumed data than the window ({channel.window} bytes)")
+        if channel.admitted - channel.consumed > channel.window:
+            channel.overrun()
         channel.admitted += size + OVERHEAD
         return channel
 
     def control(self, message: Control) -> None:
-        match message:
-            case Credit(route, consumed):
-                self.channel(route).on_credit(consumed)
-            case WantCredit(route):
-                self.channel(route).on_want_credit()
-            case Ready():
-                self.ready = True
-                self._owner.peer_changed()
-            case Finished():
-                if not self.decoder.between_messages:
-                    raise WireError("the end of its block inside a payload")
-                self._finish()
-            case Goodbye():
-                if not self.finished or not self._owner.finished:
-                    raise WireError("a goodbye before every block had ended")
-                self.signed_off = True
-                self._owner.peer_changed()
-            case _:
-                self._owner.dispatch(self, message)
-
-    def _finish(self) -> None:
-        self.finished = True
-        self._owner.wake_all()
-        self._owner.peer_changed()
+        self._session.on_control(self, message)
 
     async def receive(self) -> None:
         """The receive task: read frames into the channels until the connection ends."""
-        only = None if self._credited else self.channel(b"")
-        pause = only.wait_for_room if isinstance(only, UncreditedChannel) else None
-        error = None
+        session, error = self._session, None
         try:
-            await self.link.read_all(self.decoder, pause)
+            try:
+                self.link = await self.link.settle()
+            finally:
+                self._settled.set()
+            await self.link.read_all(self.decoder, session.pause_for(self))
         except WireError as fault:
-            self._owner.fail(TransportError(f"it sent {fault}", self.rank))
-        except Exception as broken:
+            session.on_fault(TransportError(f"it sent {fault}", self.rank))
+        except BROKEN as broken:
             error = broken
-        await self._ended(diagnose(self.rank, error or self.writer.error))
+        finally:
+            self.read_to_end = True
+            session.peers.changed()
+        cause = diagnose(self.rank, error or self.writer.error)
+        self.lost |= isinstance(cause, PeerLost)
+        await session.on_ended(self, cause)
 
     async def send(self) -> None:
         """The writer task."""
-        await self.writer.run()
+        await self._settled.wait()
+        await self.writer.run(self.link)
         if self.writer.error is not None:
             # The receive task should judge, once it has read all that the peer said.
-            await trio.sleep(_OTHER_DIRECTION)
-            if not self.read_to_end and not self.signed_off:
-                await self._owner.suspect(diagnose(self.rank, self.writer.error))
+            await trio.sleep(OTHER_DIRECTION)
+            if not self.read_to_end:
+                await self._session.on_ended(self, diagnose(self.rank, self.writer.error))
 
-    async def _ended(self, cause: PeerClosed | TransportError) -> None:
-        self.read_to_end = True
-        self.lost |= isinstance(cause, PeerLost)
-        self._owner.peer_changed()
-        if not self._credited and type(cause) is PeerClosed and self.decoder.between_frames:
-            # With no control frames, this is how a rank says that it has finished.
-            self.writer.finish()
-            # It may have finished because it has our frame, whose send has yet to return.
-            with trio.move_on_after(_OTHER_DIRECTION):
-                await self._owner.wait_for_peers(lambda: self.writer.ended)
-            self._finish()
-        elif not self.signed_off:
-            await self._owner.suspect(cause)
+
+class Peers(dict[int, Peer]):
+    """The connected peers by rank, with a way to wait for something about them."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        super().__init__()
+        self.rank, self.size = rank, size
+        self._changes = trio.lowlevel.ParkingLot()
+
+    def unconnected(self) -> tuple[int, ...]:
+        return tuple(r for r in range(self.size) if r != self.rank and r not in self)
+
+    def changed(self) -> None:
+        if self._changes:
+            self._changes.unpark_all()
+
+    async def wait_until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changes.park()
+
+    async def wait_until_each(self, condition: Callable[[Peer], bool]) -> None:
+        """For a condition that stays true of a peer, which is then not asked again."""
+        for peer in list(self.values()):
+            while not condition(peer):
+                await self._changes.park()
+
+    def tell_all(self, message: Control) -> None:
+        frame, key = control_frame(message), (type(message).__name__, ())
+        for peer in self.values():
+            peer.writer.send_control(frame, key)

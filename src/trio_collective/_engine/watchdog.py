@@ -1,91 +1,127 @@
-"""The mesh's timers: stall reports, deadlock probes, and hosts that stop answering."""
+"""The mesh's timers: stall reports, deadlock probes, and peers that stop answering."""
 
 import math
+from collections import Counter
+from collections.abc import Mapping
 from typing import Final
 
 import trio
 
 from .._errors import PeerLost, name_rank
+from .._links.kernel import MIN_LIVENESS
 from .._tag import spell
 from .._text import name_ranks, printable
+from .._wire.control import Ping
 from .call import Call
-from .core import Engine, logger
-from .deadlock import DeadlockFinder
-from .inquiry import Inquirer
-from .tcp import MIN_LIVENESS, KernelSocket
-from .waiting import Wait
+from .peer import Peer
+from .session import Session, logger
+from .state import State
+from .waits import Wait, Waits
 
 #: Seconds that a stall report waits for the absent ranks to say what they are doing.
 _PATIENCE: Final = 1.0
+#: Looks at a peer within the time for which it may be silent.
+_LOOKS: Final = 8
 
 
-async def watch_waits(engine: Engine, finder: DeadlockFinder, inquirer: Inquirer) -> None:
-    """Sleep until some wait is due for a look. An idle mesh has no timer at all."""
-    async with trio.open_nursery() as reports:
-        while True:
-            await engine.alarm.wait()
-            if engine.decided.is_set():
-                return
-            if not engine.entered.is_set():
-                _report_slow_start(engine)
-            now = engine.now()
-            for wait in engine.waits():
-                if isinstance(wait, Call) and wait.probe_at <= now:
-                    finder.probe(wait)
-                report_at = math.inf if wait.quiet else wait.since + engine.settings.stall_warning
-                if report_at <= now:
-                    wait.quiet, report_at = True, math.inf
-                    reports.start_soon(_report_stall, engine, inquirer, wait)
-                engine.alarm.ring_by(min(wait.probe_at, report_at))
+class Watchdog:
+    """Each `watch_` method is a task. They read the rest, and act only through the session."""
 
+    def __init__(
+        self, state: State, waits: Waits, session: Session, places: Mapping[int, tuple[str, int]]
+    ) -> None:
+        self._state, self._waits, self._session, self._places = state, waits, session, places
 
-def _report_slow_start(engine: Engine) -> None:
-    holdup = engine.holdup()
-    if holdup.missing:
+    async def watch_waits(self) -> None:
+        """Sleep until some wait is due for a look. An idle mesh has no timer at all."""
+        waits = self._waits
+        async with trio.open_nursery() as reports:
+            while True:
+                await waits.alarm.wait()
+                if self._state.decided.is_set():
+                    return
+                if not self._state.entered.is_set():
+                    self._report_slow_start()
+                now = waits.now()
+                for wait in waits:
+                    if isinstance(wait, Call):
+                        if wait.probe_at <= now:
+                            wait.probe_at = math.inf
+                            self._session.probe(wait)
+                        waits.alarm.ring_by(wait.probe_at)
+                    if not wait.quiet and wait.began + waits.stall_warning <= now:
+                        wait.quiet = True
+                        reports.start_soon(self._report_stall, wait)
+                    waits.watch(wait)
+
+    def _report_slow_start(self) -> None:
+        overdue = self._session.overdue()
+        if overdue.missing:
+            logger.warning(
+                "rank %d has waited %.3g s to connect, for %s%s",
+                self._state.rank,
+                self._waits.stall_warning,
+                name_ranks(overdue.missing),
+                "".join(f"\n  {printable(detail)}" for detail in overdue.details),
+            )
+
+    @trio.lowlevel.enable_ki_protection
+    async def _report_stall(self, wait: Wait) -> None:
+        tag, awaited, waited = wait.tag, wait.awaited(), self._waits.now() - wait.began
+        if not awaited:
+            return
+        relayed = isinstance(wait, Call) and wait.relayed
+        absent = await self._session.find_absent(tag, awaited, relayed=relayed, patience=_PATIENCE)
+        details = "".join(
+            f"\n  {name_rank(rank, self._places)}: {printable(activity)}"
+            for rank, activity in absent.items()
+            if activity
+        )
         logger.warning(
-            "rank %d has waited %.3g s to connect, for %s%s",
-            engine.rank,
-            engine.settings.stall_warning,
-            name_ranks(holdup.missing),
-            "".join(f"\n  {printable(detail)}" for detail in holdup.details),
+            "rank %d has waited %.3g s in %s, for %s%s",
+            self._state.rank,
+            waited,
+            spell(tag),
+            name_ranks(absent),
+            details,
         )
 
+    async def watch_hosts(self, liveness: float) -> None:
+        """Keepalive is silent while data is unacknowledged, so ask the links what they hear."""
+        peers = [peer for peer in self._session.peers.values() if peer.link.watchable]
+        liveness = max(liveness, MIN_LIVENESS)
+        period = min(1.0, liveness / _LOOKS)
+        while peers and not math.isinf(liveness) and await self._running_after(period):
+            for peer in peers:
+                if not peer.read_to_end and peer.link.silent_for() >= liveness - period:
+                    await self._lose(peer)
 
-@trio.lowlevel.enable_ki_protection
-async def _report_stall(engine: Engine, inquirer: Inquirer, wait: Wait) -> None:
-    tag, awaited, waited = wait.tag, wait.awaited(), engine.now() - wait.since
-    if not awaited:
-        return
-    relayed = isinstance(wait, Call) and wait.relayed
-    absent = await inquirer.find_absent(tag, awaited, relayed=relayed, patience=_PATIENCE)
-    details = "".join(
-        f"\n  {name_rank(rank, engine.places)}: {printable(activity)}"
-        for rank, activity in absent.items()
-        if activity
-    )
-    logger.warning(
-        "rank %d has waited %.3g s in %s, for %s%s",
-        engine.rank,
-        waited,
-        spell(tag),
-        name_ranks(absent),
-        details,
-    )
+    async def watch_event_loops(self, unresponsive: float) -> None:
+        """Ping the peers that have fallen silent.
 
+        It counts looks, not seconds: time for which this rank itself was stopped is one look.
+        """
+        peers = list(self._session.peers.values())
+        heard: dict[int, int] = {}
+        silent_looks: Counter[int] = Counter()
+        while peers and not math.isinf(unresponsive):
+            for peer in peers:
+                if peer.signed_off or peer.link.bytes_read != heard.get(peer.rank):
+                    heard[peer.rank], silent_looks[peer.rank] = peer.link.bytes_read, 0
+                    continue
+                if not silent_looks[peer.rank]:
+                    peer.tell(Ping())
+                silent_looks[peer.rank] += 1
+                if silent_looks[peer.rank] > _LOOKS:
+                    await self._lose(peer)
+            if not await self._running_after(unresponsive / _LOOKS):
+                return
 
-async def watch_hosts(engine: Engine) -> None:
-    """Keepalive is silent while data is unacknowledged, so ask the kernel what it has heard."""
-    sockets = {
-        peer: sock
-        for peer in engine.peers.values()
-        if isinstance(sock := peer.link.inline, KernelSocket) and sock.has_tcp_info
-    }
-    liveness = max(engine.settings.liveness, MIN_LIVENESS)
-    period = min(1.0, liveness / 8)
-    while sockets and not math.isinf(liveness) and not engine.decided.is_set():
-        for peer, sock in sockets.items():
-            if not peer.read_to_end and sock.unanswered_for() >= liveness - period:
-                peer.lost = True
-                await engine.suspect(PeerLost(peer.rank))
-        with trio.move_on_after(period):
-            await engine.decided.wait()
+    async def _running_after(self, seconds: float) -> bool:
+        with trio.move_on_after(seconds):
+            await self._state.decided.wait()
+        return not self._state.decided.is_set()
+
+    async def _lose(self, peer: Peer) -> None:
+        peer.lost = True
+        await self._session.suspect(PeerLost(peer.rank))

@@ -1,74 +1,73 @@
-"""One connection's sending side.
+"""One connection's sending side."""
 
-Invariants:
-- A frame is never torn: once its first byte is out, its last goes before any other.
-- A caller writes inline only while the task has nothing to do.
-- Control frames go first, and routes take turns by the piece.
-- After `withdraw`, nothing here refers to the caller's buffer.
-"""
-
+import itertools
 from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Final
 
 import trio
 
+from .._links.base import BROKEN, InlineLink, Link
 from .._wire.base import Format, Payload
-from .._wire.control import Control
 from .._wire.limits import MAX_PIECE, OVERHEAD
-from .._wire.native import control_frame
-from .link import Link
-from .waiting import Wait
+from .waits import Wait
 
-#: Up to this size, joining a payload to its header costs less than waking the task.
+#: Up to this size, a payload is joined to its head.
 SMALL: Final = 2**16
 PIECE: Final = MAX_PIECE
 
+_serials: Final = itertools.count()
 
-class Message:
-    """A payload with its tag, encoded once for all the peers that get it."""
 
-    __slots__ = ("cost", "frame", "payload", "route", "sequence", "signature")
+class Parcel:
+    """A payload with its tag, for all the peers that get it."""
 
-    def __init__(
-        self, wire: Format, route: bytes, signature: bytes, sequence: int, payload: Payload
-    ) -> None:
+    __slots__ = ("cost", "payload", "route", "sequence", "serial", "signature")
+
+    def __init__(self, route: bytes, signature: bytes, sequence: int, payload: Payload) -> None:
         self.route, self.signature, self.sequence = route, signature, sequence
-        self.payload = payload
-        size = len(payload)
-        self.cost = size + len(signature) + OVERHEAD
-        self.frame = b""
-        if size <= SMALL:
-            self.frame = wire.head(route, signature, sequence, size, size) + payload
+        self.payload, self.serial = payload, next(_serials)
+        self.cost = len(payload) + len(signature) + OVERHEAD
 
 
 class Outgoing:
-    """A message to one peer that could not be sent at once."""
+    """A parcel on its way to one peer."""
 
-    __slots__ = ("cut", "done", "message", "started", "wait")
+    __slots__ = ("cut", "done", "parcel", "started", "wait")
 
-    def __init__(self, message: Message, wait: Wait) -> None:
-        self.message, self.wait = message, wait
+    def __init__(self, parcel: Parcel, wait: Wait) -> None:
+        self.parcel, self.wait = parcel, wait
         #: How much of the payload is in frames that have begun, or are about to.
         self.cut = 0
         self.started = self.done = False
 
     @property
     def in_last_piece(self) -> bool:
-        return self.started and self.cut == len(self.message.payload)
+        return self.started and self.cut == len(self.parcel.payload)
 
 
 class Writer:
-    def __init__(self, link: Link, wire: Format, on_progress: Callable[[], None]) -> None:
-        self.link, self._wire, self._on_progress = link, wire, on_progress
+    """Sends what it can at once, and has a task for the rest.
+
+    Invariants:
+    - A frame is never torn: once its first byte is out, its last goes before any other.
+    - `inline` is set only while the task has nothing to do.
+    - Control frames go first, and routes take turns by the piece.
+    - After `withdraw`, nothing here refers to the caller's buffer.
+    """
+
+    def __init__(self, wire: Format, on_progress: Callable[[], None]) -> None:
+        self._wire, self._on_progress = wire, on_progress
         # A newer control frame replaces an unsent one of its key, which bounds their number.
         self._control: dict[Hashable, bytes] = {}
         self._queues: dict[bytes, deque[Outgoing]] = {}
-        # The rest of the frame that is going out, and the message that it belongs to.
+        # The rest of the frame that is going out, and the parcel that it belongs to.
         self._unsent: list[Payload] = []
         self._current: Outgoing | None = None
+        #: Names the frame's piece, if that is large and nothing of the frame has gone.
+        self._key: Hashable = None
         self._work = trio.lowlevel.ParkingLot()
-        self._inline = link.inline
+        self.inline: InlineLink | None = None
         self._finishing = False
         self.ended = False
         self.error: Exception | None = None
@@ -77,41 +76,51 @@ class Writer:
     def flushed(self) -> bool:
         return self.ended or not (self._unsent or self._control or self._queues)
 
-    def send(self, message: Message, wait: Wait) -> Outgoing | None:
-        """Start to send. Returns None if the kernel already has it all."""
-        frame = message.frame
-        sent = self._send_inline(frame) if frame else 0
-        if sent and sent == len(frame):
-            return None
-        outgoing = Outgoing(message, wait)
-        if sent:
-            outgoing.started, outgoing.cut = True, len(message.payload)
-            self._unsent, self._current = [frame[sent:]], outgoing
+    def send_inline(self, frame: bytes) -> int:
+        """Send what can go at once. The caller must pass any rest of a frame to `complete`."""
+        if self.inline is None:
+            return 0
+        try:
+            return self.inline.send_nowait(frame)
+        except BlockingIOError:
+            return 0
+        except BROKEN as error:
+            self._break(error)
+            return 0
+
+    def complete(self, rest: bytes, outgoing: Outgoing | None = None) -> None:
+        if outgoing is not None:
+            outgoing.started, outgoing.cut = True, len(outgoing.parcel.payload)
+        self._unsent, self._current = [rest], outgoing
+        self._start_task()
+
+    def send(self, outgoing: Outgoing) -> None:
+        """Start to send. If it is one piece and the link takes it all, it is `done` on return."""
+        self._queues.setdefault(outgoing.parcel.route, deque()).append(outgoing)
+        link = self.inline
+        if link is not None and len(outgoing.parcel.payload) <= PIECE and self._next_frame():
+            try:
+                self._advance(link.send_some_nowait(self._unsent, self._key))
+            except BlockingIOError:
+                pass
+            except BROKEN as error:
+                self._break(error)
+        if not outgoing.done:
             self._start_task()
-        else:
-            self.enqueue(outgoing)
-        return outgoing
 
-    def enqueue(self, outgoing: Outgoing) -> None:
-        self._queues.setdefault(outgoing.message.route, deque()).append(outgoing)
-        self._start_task()
-
-    def send_control(self, message: Control, *key: Hashable) -> None:
-        if self._finishing or not self._wire.has_control:
+    def send_control(self, frame: bytes, key: Hashable) -> None:
+        if self._finishing:
             return
-        frame = control_frame(message)
-        sent = self._send_inline(frame)
-        if sent == len(frame):
-            return
-        if sent:
-            self._unsent = [frame[sent:]]
-        else:
-            self._control[type(message).__name__, key] = frame
-        self._start_task()
+        sent = self.send_inline(frame)
+        if not sent:
+            self._control[key] = frame
+            self._start_task()
+        elif sent < len(frame):
+            self.complete(frame[sent:])
 
     def withdraw(self, outgoing: Outgoing) -> None:
-        """Send no more of a message than the rest of a frame that has begun."""
-        route = outgoing.message.route
+        """Send no more of a parcel than the rest of a frame that has begun."""
+        route = outgoing.parcel.route
         if outgoing in self._queues.get(route, ()):
             self._queues[route].remove(outgoing)
             if not self._queues[route]:
@@ -125,45 +134,42 @@ class Writer:
         self._finishing = True
         self._start_task()
 
-    def _send_inline(self, frame: bytes) -> int:
-        if self._inline is None:
-            return 0
-        try:
-            return self._inline.send_nowait(frame)
-        except BlockingIOError:
-            return 0
-        except OSError as error:
-            # The kernel reports an error only once.
-            self.error = error
-            return 0
+    def _break(self, error: Exception) -> None:
+        # The kernel reports an error only once.
+        self.error = error
+        self._start_task()
 
     def _start_task(self) -> None:
-        self._inline = None
+        self.inline = None
         self._work.unpark()
 
-    async def run(self) -> None:
+    async def run(self, link: Link) -> None:
         """Send what callers could not, until `finish` or an error."""
         try:
             while self.error is None:
                 if self._unsent or self._next_frame():
-                    await self._send_frame()
+                    if self._current is not None and link.inline is None:
+                        # A socket says how much it took. A stream may have taken some at once.
+                        self._current.started = True
+                    while self._unsent:
+                        self._advance(await link.send_some(self._unsent, self._key))
                     if not self.flushed:
                         await trio.lowlevel.checkpoint()
                 elif self._finishing:
-                    await self.link.send_eof()
-                    return
+                    return await link.send_eof()
                 else:
-                    self._inline = self.link.inline
+                    self.inline = link.inline
                     self._on_progress()
                     await self._work.park()
-        except Exception as error:
+        except BROKEN as error:
             self.error = error
         finally:
-            self._inline, self.ended = None, True
+            self.inline, self.ended = None, True
             self._unsent.clear()  # in place, since an error's traceback keeps this list
             self._on_progress()
 
     def _next_frame(self) -> bool:
+        self._key = None
         if self._control:
             self._unsent = [self._control.pop(next(iter(self._control)))]
             return True
@@ -172,16 +178,16 @@ class Writer:
         route = next(iter(self._queues))
         queue = self._queues.pop(route)
         self._current = outgoing = queue[0]
-        message, start = outgoing.message, outgoing.cut
-        size = len(message.payload)
+        parcel, start = outgoing.parcel, outgoing.cut
+        size = len(parcel.payload)
         piece = min(PIECE, size - start)
         if start:
             head = self._wire.continuation(route, piece)
         else:
-            head = self._wire.head(route, message.signature, message.sequence, size, piece)
-        self._unsent = [head, memoryview(message.payload)[start : start + piece]]
-        # A socket says how much it took. Any other stream may have taken some at once.
-        outgoing.started |= self.link.inline is None
+            head = self._wire.head(route, parcel.signature, parcel.sequence, size, piece)
+        self._unsent = [head, memoryview(parcel.payload)[start : start + piece]]
+        if piece > SMALL:
+            self._key = (parcel.serial, start)
         outgoing.cut = start + piece
         if outgoing.cut == size:
             queue.popleft()
@@ -189,17 +195,16 @@ class Writer:
             self._queues[route] = queue
         return True
 
-    async def _send_frame(self) -> None:
-        unsent = self._unsent
-        while unsent:
-            sent = await self.link.send_some(unsent)
-            if self._current is not None:
-                self._current.started = True
-            while unsent and sent >= len(unsent[0]):
-                sent -= len(unsent.pop(0))
-            if sent:
-                unsent[0] = memoryview(unsent[0])[sent:]
-        outgoing, self._current = self._current, None
-        if outgoing is not None and outgoing.in_last_piece:
-            outgoing.done = True
-            outgoing.wait.moved()
+    def _advance(self, sent: int) -> None:
+        unsent, outgoing, self._key = self._unsent, self._current, None
+        while unsent and sent >= len(unsent[0]):
+            sent -= len(unsent.pop(0))
+        if sent:
+            unsent[0] = memoryview(unsent[0])[sent:]
+        if outgoing is not None:
+            outgoing.started = True
+            if not unsent:
+                self._current = None
+                if outgoing.in_last_piece:
+                    outgoing.done = True
+                    outgoing.wait.moved()

@@ -3,6 +3,7 @@
 import io
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 from typing import Protocol
 
 from .._tag import Tag
@@ -12,13 +13,15 @@ from .memory import new_buffer
 
 #: Bytes to send: immutable, or a flat view that the caller lends until the call returns.
 Payload = bytes | memoryview
+#: Makes a whole frame of a sequence number and a small payload.
+Framer = Callable[[int, Payload], bytes]
 
 
 class Destination(Protocol):
     def deliver(self, signature: bytes, sequence: int, payload: bytes) -> None: ...
 
 
-class Sink(Protocol):
+class Receiver(Protocol):
     """Takes what a decoder finds. Either method may raise `WireError`."""
 
     def admit(self, route: bytes, size: int) -> Destination:
@@ -42,10 +45,7 @@ class Assembly:
     ) -> None:
         self.destination, self.signature, self.sequence = destination, signature, sequence
         self.size, self.filled = size, 0
-        try:
-            self._file = spare or new_buffer(size)
-        except (MemoryError, OverflowError):
-            raise WireError(f"no memory for a payload of {size} bytes") from None
+        self._file = spare or new_buffer(size)
 
     def buffer(self) -> memoryview:
         """All of the payload. A view that is not released would force a copy in `deliver`."""
@@ -56,14 +56,14 @@ class Assembly:
 
 
 class Decoder(ABC):
-    """Turns one connection's bytes into calls on a `Sink`.
+    """Turns one connection's bytes into calls on a `Receiver`.
 
     While `due` is not zero, that many payload bytes come next, and the reader may put them
     straight into `space()` and report them to `advance` instead of calling `feed`.
     """
 
-    def __init__(self, sink: Sink, max_payload: int) -> None:
-        self._sink, self._max_payload = sink, max_payload
+    def __init__(self, receiver: Receiver, max_payload: int) -> None:
+        self._receiver, self._max_payload = receiver, max_payload
         self._held = b""
         self._filling: Assembly | None = None
         self._spares: deque[bytes] = deque(maxlen=2)
@@ -139,9 +139,6 @@ class Decoder(ABC):
 class Format(ABC):
     """One wire format's frames."""
 
-    #: Whether it has control frames, and with them lanes, credit, notices and an ending.
-    has_control: bool
-
     @abstractmethod
     def narrow(self, tag: Tag) -> Tag:
         """What a frame can say of `tag`. Raises `ValueError` for a call that it cannot carry."""
@@ -158,9 +155,15 @@ class Format(ABC):
     def head(self, route: bytes, signature: bytes, sequence: int, size: int, piece: int) -> bytes:
         """What goes before the first `piece` bytes of a payload of `size`."""
 
+    def framer(self, route: bytes, signature: bytes) -> Framer:
+        def frame(sequence: int, payload: Payload) -> bytes:
+            return self.head(route, signature, sequence, len(payload), len(payload)) + payload
+
+        return frame
+
     @abstractmethod
     def continuation(self, route: bytes, piece: int) -> bytes:
         """What goes before each later piece."""
 
     @abstractmethod
-    def decoder(self, sink: Sink, max_payload: int) -> Decoder: ...
+    def decoder(self, receiver: Receiver, max_payload: int) -> Decoder: ...

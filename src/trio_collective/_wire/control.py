@@ -65,6 +65,16 @@ class Stop:
 
 
 @attrs.frozen
+class Ping:
+    """Does your event loop run?"""
+
+
+@attrs.frozen
+class Pong:
+    """The answer to a `Ping`."""
+
+
+@attrs.frozen
 class Inquiry:
     """What are you doing, and how far have you come in this group on this route?"""
 
@@ -109,6 +119,11 @@ class Goodbye:
 
 
 @attrs.frozen
+class Departure:
+    """My body has ended, and I close without waiting for yours."""
+
+
+@attrs.frozen
 class Failure:
     """The mesh has failed, for these first causes. Nothing follows."""
 
@@ -124,11 +139,14 @@ Control = (
     | Credit
     | WantCredit
     | Stop
+    | Ping
+    | Pong
     | Inquiry
     | Status
     | Probe
     | Finished
     | Goodbye
+    | Departure
     | Failure
 )
 

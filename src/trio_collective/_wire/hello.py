@@ -11,7 +11,9 @@ from .control import Failure, encode_failure
 from .limits import MAX_HANDSHAKE, WireError
 
 MAGIC: Final = b"TRCO"
-VERSION: Final = 1
+VERSION: Final = 2
+#: A feature that a hello may list: the two ranks try to move, if they name the same host.
+SHARED_MEMORY: Final = "shared-memory"
 NONCE_SIZE: Final = 32
 PROOF_SIZE: Final = 32
 #: In place of the acceptor's proof: the dialler's was wrong.
@@ -61,6 +63,8 @@ class Hello:
     pid: int
     window: int
     max_payload: int
+    #: What I can do beyond this version. It is used if both list it; unknown ones are ignored.
+    features: tuple[str, ...] = ()
 
     def __attrs_post_init__(self) -> None:
         if self.window < 1 or self.max_payload < 1 or len(self.host) > 255:

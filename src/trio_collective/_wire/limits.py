@@ -29,6 +29,4 @@ def check_tag(tag: Tag) -> Tag:
             raise WireError(f"a name over the limit of {MAX_NAME} bytes")
     if tag.shape is not None and (len(tag.shape) > MAX_DIMENSIONS or min((*tag.shape, 0)) < 0):
         raise WireError(f"a shape that is negative, or has more than {MAX_DIMENSIONS} dimensions")
-    if len(tag.members) > MAX_RANKS or not all(0 <= rank < MAX_RANKS for rank in tag.members):
-        raise WireError(f"members that are not at most {MAX_RANKS} ranks below {MAX_RANKS}")
     return tag

@@ -1,14 +1,15 @@
 """The native wire's frames. docs/wire.md is the specification."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Final
 
 from .._tag import Tag
 from . import records
-from .base import Assembly, Decoder, Format, Sink
+from .base import Assembly, Decoder, Format, Framer, Payload, Receiver
 from .control import Control, Failure, encode_failure
-from .limits import MAX_CONTROL, MAX_NAME, MAX_PIECE, MAX_RANKS, WireError, check_tag
+from .limits import MAX_CONTROL, MAX_NAME, MAX_PIECE, WireError, check_tag
+from .members import Runs, from_runs, to_runs
 
 # Frame type, route length, signature length, piece length, sequence number, payload length.
 _HEADER: Final = struct.Struct("<BBHIQQ")
@@ -26,7 +27,7 @@ MAILBOX: Final = b"M"
 _Signature = tuple[
     str,
     int | str,
-    tuple[int | tuple[int, int, int], ...],
+    Runs,
     int | None,
     str | None,
     str | None,
@@ -59,68 +60,50 @@ def control_frame(message: Control) -> bytes:
     return _HEADER.pack(_CONTROL, 0, 0, len(body), 0, len(body)) + body
 
 
-def _runs(members: Sequence[int]) -> tuple[int | tuple[int, int, int], ...]:
-    """Shorten evenly spaced ranks to (first, count, step): every frame carries the members."""
-    runs: list[int | tuple[int, int, int]] = []
-    start = 0
-    while start < len(members):
-        end = start + 1
-        step = members[end] - members[start] if end < len(members) else 0
-        while end < len(members) and members[end] - members[end - 1] == step:
-            end += 1
-        if end - start < 3:
-            end = start + 1
-            runs.append(members[start])
-        else:
-            runs.append((members[start], end - start, step))
-        start = end
-    return tuple(runs)
-
-
-def _members(runs: Sequence[int | tuple[int, int, int]]) -> tuple[int, ...]:
-    members: list[int] = []
-    for run in runs:
-        first, count, step = (run, 1, 0) if isinstance(run, int) else run
-        if len(members) + count > MAX_RANKS:
-            raise WireError(f"a group of more than {MAX_RANKS} members")
-        members += (first + index * step for index in range(count))
-    return tuple(members)
-
-
 class NativeFormat(Format):
-    has_control = True
-
     def narrow(self, tag: Tag) -> Tag:
         return tag
 
     def signature(self, tag: Tag) -> bytes:
-        runs = _runs(tag.members)
+        runs = to_runs(tag.members)
         return records.dumps(
             (tag.kind, tag.group, runs, tag.root, tag.op, tag.dtype, tag.shape, tag.label)
         )
 
     def tag(self, signature: bytes, sequence: int, lane: str) -> Tag:
         kind, group, runs, root, op, dtype, shape, label = records.loads(_Signature, signature)
-        members = _members(runs)
+        members = from_runs(runs)
         return check_tag(Tag(kind, group, sequence, members, root, op, dtype, shape, label, lane))
 
     def head(self, route: bytes, signature: bytes, sequence: int, size: int, piece: int) -> bytes:
         header = _HEADER.pack(_FIRST, len(route), len(signature), piece, sequence, size)
         return header + route + signature
 
+    def framer(self, route: bytes, signature: bytes) -> Framer:
+        names = route + signature
+        lengths = _HEADER.pack(_FIRST, len(route), len(signature), 0, 0, 0)[:4]
+        pack = struct.Struct(f"<4sIQQ{len(names)}s").pack
+
+        def frame(sequence: int, payload: Payload) -> bytes:
+            size = len(payload)
+            return pack(lengths, size, sequence, size, names) + payload
+
+        return frame
+
     def continuation(self, route: bytes, piece: int) -> bytes:
         return _HEADER.pack(_MORE, len(route), 0, piece, 0, 0) + route
 
-    def decoder(self, sink: Sink, max_payload: int) -> Decoder:
-        return _NativeDecoder(sink, max_payload)
+    def decoder(self, receiver: Receiver, max_payload: int) -> Decoder:
+        return _NativeDecoder(receiver, max_payload)
 
 
 class _NativeDecoder(Decoder):
-    def __init__(self, sink: Sink, max_payload: int) -> None:
-        super().__init__(sink, max_payload)
-        # At most one for each route, whose number the sink bounds.
+    def __init__(self, receiver: Receiver, max_payload: int) -> None:
+        super().__init__(receiver, max_payload)
+        # At most one for each route, whose number the receiver bounds.
         self._unfinished: dict[bytes, Assembly] = {}
         self._route: bytes | None = None
+        self._largest_whole = min(max_payload, MAX_PIECE)
 
     @property
     def between_messages(self) -> bool:
@@ -129,6 +112,18 @@ class _NativeDecoder(Decoder):
     def discard(self) -> None:
         super().discard()
         self._unfinished.clear()
+
+    def feed(self, data: bytes) -> None:
+        # Nearly every read is one whole message, and nothing else.
+        if len(data) >= _HEADER_SIZE and not (self._held or self.due or self._unfinished):
+            frame_type, route_size, signature_size, piece, sequence, size = _unpack_header(data, 0)
+            signature_start = _HEADER_SIZE + route_size
+            body = signature_start + signature_size
+            if frame_type == _FIRST and len(data) - body == size == piece <= self._largest_whole:
+                route = data[_HEADER_SIZE:signature_start]
+                destination = self._receiver.admit(route, signature_size + size)
+                return destination.deliver(data[signature_start:body], sequence, data[body:])
+        super().feed(data)
 
     def _parse(self, data: bytes, start: int) -> int:
         if not _FIRST <= data[start] <= _CONTROL:
@@ -153,7 +148,7 @@ class _NativeDecoder(Decoder):
         if frame_type == _FIRST:
             if route in self._unfinished:
                 raise WireError("a payload began inside another")
-            destination = self._sink.admit(route, signature_size + size)
+            destination = self._receiver.admit(route, signature_size + size)
             signature, end = data[signature_start:body], body + size
             if piece == size and end <= len(data):
                 destination.deliver(signature, sequence, data[body:end])
@@ -181,7 +176,7 @@ class _NativeDecoder(Decoder):
 
     def deliver(self, signature: bytes, sequence: int, payload: bytes) -> None:
         """Take a whole control message, as its `Destination`."""
-        self._sink.control(records.loads(Control, payload))
+        self._receiver.control(records.loads(Control, payload))
 
     def _complete(self, assembly: Assembly) -> None:
         if self._route is not None:

@@ -15,8 +15,10 @@ import attrs
 
 from .._tag import Tag
 from .limits import WireError, check_tag
+from .members import Runs, from_runs, to_runs
 
 Loader = Callable[[Any], Any]
+_MEMBERS = attrs.fields(Tag).members
 
 
 def dumps(value: object) -> bytes:
@@ -43,7 +45,7 @@ def _plain(value: object) -> object:
         return value
     fields = (field for field in attrs.fields(cls) if field.init)
     return {"type": cls.__name__} | {
-        field.name: _plain(item)
+        field.name: _plain(to_runs(item) if field is _MEMBERS else item)
         for field in fields
         if (item := getattr(value, field.name)) != field.default
     }
@@ -101,6 +103,8 @@ def _union_loader(options: tuple[Any, ...]) -> Loader:
 def _record_loader(cls: Any) -> Loader:
     fields = [field for field in attrs.fields(cls) if field.init]
     loaders = {field.name: _loader(field.type) for field in fields}
+    if cls is Tag:
+        loaders["members"] = lambda value: from_runs(_loader(Runs)(value))
     required = {field.name for field in fields if field.default is attrs.NOTHING}
 
     def load(value: Any) -> Any:

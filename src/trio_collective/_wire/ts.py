@@ -4,7 +4,7 @@ import struct
 from typing import Final
 
 from .._tag import Tag
-from .base import Assembly, Decoder, Format, Sink
+from .base import Assembly, Decoder, Format, Receiver
 from .limits import WireError
 
 MAGIC: Final = struct.pack("<I", 0x5453434D)
@@ -33,8 +33,6 @@ def unsupported(what: str) -> ValueError:
 
 
 class TsFormat(Format):
-    has_control = False
-
     def narrow(self, tag: Tag) -> Tag:
         if tag.kind not in _CARRIED_AS:
             raise unsupported(tag.kind)
@@ -56,8 +54,8 @@ class TsFormat(Format):
         # With one lane and no control frames, nothing can come between two pieces.
         return b""
 
-    def decoder(self, sink: Sink, max_payload: int) -> Decoder:
-        return _TsDecoder(sink, max_payload)
+    def decoder(self, receiver: Receiver, max_payload: int) -> Decoder:
+        return _TsDecoder(receiver, max_payload)
 
 
 class _TsDecoder(Decoder):
@@ -72,7 +70,7 @@ class _TsDecoder(Decoder):
         sequence, size = numbers
         if size > self._max_payload:
             raise self._too_long(size)
-        destination = self._sink.admit(b"", len(signature) + size)
+        destination = self._receiver.admit(b"", len(signature) + size)
         if body + size <= len(data):
             destination.deliver(signature, sequence, data[body : body + size])
             return _HEADER_SIZE + size

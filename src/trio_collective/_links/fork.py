@@ -1,4 +1,4 @@
-"""Closes the mesh's sockets in a forked child, whose copies would hide its parent's death."""
+"""Lets go of a mesh in a forked child, whose copies would hide its parent's death."""
 
 import os
 import weakref
@@ -10,20 +10,20 @@ class _Socket(Protocol):
     def detach(self) -> int: ...
 
 
-class _Mesh(Protocol):
+class _Inherited(Protocol):
     def disown(self) -> None: ...
 
 
 _sockets: weakref.WeakSet[_Socket] = weakref.WeakSet()
-_meshes: weakref.WeakSet[_Mesh] = weakref.WeakSet()
+_others: weakref.WeakSet[_Inherited] = weakref.WeakSet()
 
 
 def close_in_children(sock: _Socket) -> None:
     _sockets.add(sock)
 
 
-def disown_in_children(mesh: _Mesh) -> None:
-    _meshes.add(mesh)
+def disown_in_children(inherited: _Inherited) -> None:
+    _others.add(inherited)
 
 
 def _after_fork() -> None:
@@ -31,8 +31,8 @@ def _after_fork() -> None:
         if sock.fileno() >= 0:
             # Not trio's close(), which would edit the epoll set that the parent still uses.
             os.close(sock.detach())
-    for mesh in list(_meshes):
-        mesh.disown()
+    for inherited in list(_others):
+        inherited.disown()
 
 
 if hasattr(os, "register_at_fork"):

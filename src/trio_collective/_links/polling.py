@@ -1,0 +1,101 @@
+"""Polling before sleeping: waking a process costs more than a small call does."""
+
+import os
+from collections.abc import Callable
+from time import perf_counter
+from typing import Final
+
+_yield_cpu: Final = getattr(os, "sched_yield", lambda: None)
+
+#: Looks in one wait. With a core to itself, a rank takes under a microsecond for each.
+LOOKS = 600
+#: What a turn of the event loop counts for, in looks.
+_TURN: Final = 20
+#: Seconds after which a poll lets the event loop turn, on a core of its own.
+_SLICE: Final = 50e-6
+_MOST_WAITS_SAT_OUT: Final = 64
+
+#: Seconds that a poll saves, and that each rank on this core may take when it is yielded to.
+_WAKING: Final = 25e-6
+_RANKS_STEP: Final = 100e-6
+#: A yield that takes longer than this, beyond the ranks' steps, went to a process that computes.
+_LOST_YIELD: Final = 600e-6
+_MOST_SAVED: Final = 0.03
+_LONGEST_REST: Final = 128
+
+
+class Poller:
+    """Decides whether a mesh's waits poll, and for how long. One wait polls at a time.
+
+    A poll can fail to pay in two ways:
+    - Nothing comes. After each such miss, twice as many waits go straight to sleep.
+    - It yields the core to a busy process, and loses a whole time slice, where a sleeper would
+      have been woken at once. Such losses are set against what polls have saved. When they are
+      more, polling rests for a multiple of the last one, which doubles each time.
+    """
+
+    def __init__(self, ranks_on_host: int) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+        rivals = (ranks_on_host - 1) // cores
+        self._gain = _WAKING * (1 + rivals)
+        self._slice = _SLICE + _RANKS_STEP * rivals
+        self._lost_yield = _LOST_YIELD + _RANKS_STEP * rivals
+        self._busy = False
+        self._looks = self._backoff = self._sit_out = 0
+        self._slice_ends = self._rest_ends = self._saved = 0.0
+        self._rest = 1
+
+    def begin(self) -> bool:
+        """Return whether to poll. If so, `end` must follow."""
+        if self._busy:
+            return False
+        if self._sit_out:
+            self._sit_out -= 1
+            return False
+        if self._rest_ends:
+            if perf_counter() < self._rest_ends:
+                return False
+            self._rest_ends = 0.0
+        self._busy, self._looks, self._slice_ends = True, LOOKS, 0.0
+        return True
+
+    def spin(self, readable: Callable[[], object]) -> bool:
+        """Look until there is something to read, or this turn's slice is over."""
+        now = perf_counter()
+        if not self._slice_ends:
+            self._slice_ends = now + self._slice
+        while self._looks > 0 and now < self._slice_ends:
+            self._looks -= 1
+            _yield_cpu()
+            before, now = now, perf_counter()
+            if now - before > self._lost_yield:
+                self._lose(now - before, now)
+            if readable():
+                return True
+        return False
+
+    def another_turn(self) -> bool:
+        """Return whether to poll on, now that the event loop has turned."""
+        self._slice_ends = 0.0
+        self._looks -= _TURN
+        return self._looks > 0
+
+    def end(self, *, hit: bool) -> None:
+        self._busy, self._looks = False, 0
+        if hit:
+            self._backoff >>= 1
+            self._saved += self._gain
+        else:
+            self._sit_out = self._backoff
+            self._backoff = min(2 * self._backoff + 1, _MOST_WAITS_SAT_OUT)
+
+    def _lose(self, seconds: float, now: float) -> None:
+        if self._saved >= _MOST_SAVED:
+            self._saved, self._rest = _MOST_SAVED, 1
+        # A longer stop is a pause of the whole process, which sleeping would not have helped.
+        seconds = min(seconds, _MOST_SAVED / 3)
+        self._saved -= seconds
+        if self._saved < 0:
+            self._saved, self._looks = 0.0, 0
+            self._rest_ends = now + seconds * self._rest
+            self._rest = min(2 * self._rest, _LONGEST_REST)
