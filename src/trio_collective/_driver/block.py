@@ -1,0 +1,170 @@
+"""The task that holds a mesh's `async with` for a body that runs on another thread.
+
+Apart from the constructor, all of this is for the trio thread, or for any once that has retired.
+
+Invariants:
+- The block is left only when the real body has ended, even after a failure, and with that
+  body's exception. So the engine decides what peers are told and what is raised, as for trio.
+- Once `ended` is set, no method touches trio.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+
+import trio
+
+from .._api.mesh import Mesh
+from .._errors import CollectiveErrorGroup
+from .futures import FORKED
+from .jobs import Job, Reply
+from .timeouts import describe_waits, failure_of, own_abandonment
+from .workers import Workers
+
+Opener = Callable[[], AbstractAsyncContextManager[Mesh]]
+
+
+class Block:
+    def __init__(self, opener: Opener) -> None:
+        self._opener = opener
+        #: Settled with the mesh, or with why there is none.
+        self.joined = Reply()
+        self.ended = self._forked = False
+        self._mesh: Mesh | None = None
+        self._workers: Workers | None = None
+        self._scope, self._body_ended = trio.CancelScope(), trio.Event()
+        self._leaving = False
+        #: What the body raised, if anything; and whether that stands for a cancelled call.
+        self._error: BaseException | None = None
+        self._error_is_deadline = False
+        #: What the `async with` raises.
+        self._outcome: BaseException | None = None
+        self._watchers: list[Callable[[CollectiveErrorGroup], object]] = []
+        self._waiting_for_end: list[Reply] = []
+
+    async def hold(self) -> None:
+        with self._scope:
+            try:
+                async with self._opener() as mesh:
+                    await self._stand_in_for_body(mesh)
+            except BaseException as outcome:
+                if not (isinstance(outcome, trio.Cancelled) and self._scope.cancel_called):
+                    self._outcome = outcome
+                else:
+                    self._outcome = self._error
+
+    async def _stand_in_for_body(self, mesh: Mesh) -> None:
+        self._mesh, self._workers = mesh, Workers(mesh, self._refusal)
+        # The engine raises a failure whether or not its cancellation gets out of the body.
+        try:
+            await self._workers.serve(lambda: self.joined.settle(mesh))
+        except* trio.Cancelled:
+            pass
+        self._announce_failure()
+        with trio.CancelScope(shield=True):
+            await self._body_ended.wait()
+        self._leaving = True
+        if self._error is not None and not self._error_is_deadline:
+            raise self._error
+
+    def conclude(self) -> None:
+        """Called when `hold` has returned."""
+        self.ended, self._workers = True, None
+        if self._error_is_deadline and self._mesh is not None and self._error is not None:
+            self._error.add_note(str(own_abandonment(self._mesh)))
+            self._outcome = self._error
+        self._announce_failure()
+        self._watchers.clear()
+        if not self.joined.done:
+            self.joined.settle(error=self._outcome)
+        while self._waiting_for_end:
+            self._waiting_for_end.pop(0).settle(self._outcome)
+        # From now on a failure is told by the mesh, and these would only keep frames alive.
+        self._error = self._outcome = None
+
+    def disown(self) -> None:
+        self.ended, self._forked = True, True
+        self._watchers = []
+
+    # Jobs
+
+    def start(self, job: Job) -> None:
+        if self.ended or self._workers is None:
+            job.settle(error=self._refusal())
+        else:
+            self._workers.start(job)
+
+    def cancel(self, job: Job) -> None:
+        """Settle a job with `Withdrawn`, unless it completes or fails first."""
+        if not self.ended and self._workers is not None:
+            self._workers.cancel(job, Withdrawn)
+        elif not job.done:
+            job.settle(error=Withdrawn())
+
+    def take_back(self, job: Job, interrupt: BaseException, verdict: Reply) -> None:
+        """Cancel a job whose caller must raise `interrupt`, and so can be given no result."""
+
+        def judge() -> None:
+            if job.error is None and job.salvage is None:
+                # Going on would put the caller one call behind its peers, without its knowing.
+                self.end(interrupt, verdict)
+                return
+            if job.error is None and job.salvage is not None:
+                job.salvage(job.value)
+            verdict.settle()
+
+        if job.done:
+            judge()
+        else:
+            job.wake = judge
+            self.cancel(job)
+
+    def _refusal(self) -> BaseException:
+        if self._forked:
+            return trio.ClosedResourceError(FORKED)
+        failure = None if self._mesh is None else failure_of(self._mesh)
+        return failure or trio.ClosedResourceError("this mesh has been closed")
+
+    # Failing and ending
+
+    def watch(self, watcher: Callable[[CollectiveErrorGroup], object]) -> None:
+        """Call `watcher`, which must not raise or block, if the mesh fails or has failed."""
+        self._watchers.append(watcher)
+        if not self._forked:
+            self._announce_failure()
+
+    def _announce_failure(self) -> None:
+        while self._watchers and self._mesh is not None and (failure := failure_of(self._mesh)):
+            self._watchers.pop(0)(failure)
+
+    def end(self, error: BaseException | None, reply: Reply, is_deadline: bool = False) -> None:
+        """End the body, and settle `reply` with what the block raises, as a value.
+
+        An error also cuts short a block that is still joining, or that waits to end.
+        """
+        if self.ended:
+            failed = self._mesh is not None and not self._forked
+            reply.settle(error or (failure_of(self._mesh) if failed and self._mesh else None))
+            return
+        self._waiting_for_end.append(reply)
+        self._body_ended.set()
+        if error is None:
+            if self._workers is not None:
+                self._workers.finish()
+        elif self._error is None:
+            self._error = error
+            if self._mesh is None or self._workers is None or self._leaving:
+                self._scope.cancel()
+            else:
+                # The peers then hear who stayed away, rather than that this rank lost patience.
+                self._error_is_deadline = is_deadline and own_abandonment(self._mesh) is not None
+                self._workers.stop()
+
+    def time_out(self) -> None:
+        """Give up waiting for the block to end."""
+        if not self.ended and self._mesh is not None and self._mesh.failure is None:
+            waits = describe_waits(self._mesh)
+            self.end(TimeoutError("closing timed out" + (waits and f" in {waits}")), Reply())
+
+
+class Withdrawn(Exception):
+    """How a cancelled job ends. It never reaches the user, who is given their own exception."""

@@ -1,0 +1,182 @@
+"""What the blocking and asyncio classes share: all that does not wait, and what each call queues.
+
+Each wraps the trio object of its name, as `_inner`.
+"""
+
+import functools
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import trio
+
+from .._api.arguments import as_int, as_name
+from .._api.group import Group
+from .._api.mailbox import Mailbox, Message
+from .._api.mesh import Mesh
+from .._api.statistics import MeshStatistics
+from .._codecs import Codec
+from .._errors import CollectiveErrorGroup
+from .._tag import MAIL_RECEIVE, MAIL_SEND
+from .driver import Driver
+from .jobs import Job
+
+Method = Callable[..., Awaitable[Any]]
+
+
+class BaseGroup:
+    def __init__(self, mesh: "BaseMesh[Any]", inner: Group, lane: str = "") -> None:
+        self._mesh, self._inner, self._lane = mesh, inner, lane
+        self._on_lanes: dict[str, Self] = {}
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    @property
+    def id(self) -> int | str:
+        return self._inner.id
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """The members' global ranks, in member order."""
+        return self._inner.ranks
+
+    @property
+    def size(self) -> int:
+        return self._inner.size
+
+    @property
+    def index(self) -> int:
+        """This rank's position in `ranks`."""
+        return self._inner.index
+
+    def index_of(self, rank: int) -> int:
+        """The member index of a global rank, as `root` takes it."""
+        return self._inner.index_of(rank)
+
+    def on_lane(self, name: str) -> Self:
+        """This group on another lane, whose calls are independent of all other lanes'.
+
+        Each thread or task that makes calls concurrently needs a lane. "" is the default one.
+        """
+        name = as_name(name, "a lane's name")
+        if name not in self._on_lanes:
+            inner = self._mesh._driver.run_sync(self._inner.on_lane, name)
+            self._on_lanes[name] = type(self)(self._mesh, inner, name)
+        return self._on_lanes[name]
+
+    def _job(self, method: Method, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Job:
+        job = Job(method, (self._inner, *args), kwargs, self._lane)
+        job.exclusive = job.holds_open = True
+        return job
+
+    def _tick_jobs(self, interval: float, label: int | str | None) -> Callable[[], Job]:
+        start = functools.partial(self._inner.ticks, interval, label=label)
+        rounds = self._mesh._driver.run_sync(start)
+
+        async def ticks(_: Group) -> int:
+            return await anext(rounds)
+
+        return lambda: self._job(ticks, (), {})
+
+
+class BaseMailbox:
+    def __init__(self, mesh: "BaseMesh[Any]", inner: Mailbox, name: str) -> None:
+        self._mesh, self._inner, self._name = mesh, inner, name
+        self._salvaged = mesh._salvaged.setdefault(name, [])
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def _job(self, method: Method, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Job:
+        if method is Mailbox.receive:
+            take = functools.partial(method, self._inner, *args, **kwargs)
+            return self._receiving_job(take, kwargs.get("source"))
+        # A queue for each receiver, so that one whose window is full holds up no other.
+        to = as_int(kwargs["to"], "to") if "to" in kwargs else None
+        job = Job(method, (self._inner, *args), kwargs, (MAIL_SEND, self._name, to))
+        job.holds_open = True
+        return job
+
+    def _message_jobs(self, source: int | None) -> Callable[[], Job]:
+        return lambda: self._receiving_job(self._inner.__anext__, source)
+
+    def _receiving_job(self, take: Callable[[], Awaitable[Message]], source: int | None) -> Job:
+        source = None if source is None else as_int(source, "source")
+        salvaged = self._salvaged
+
+        async def receive() -> Message:
+            for index, message in enumerate(salvaged):
+                if source in (None, message.source) and self._mesh.failure is None:
+                    await trio.lowlevel.checkpoint_if_cancelled()
+                    return salvaged.pop(index)
+            return await take()
+
+        job = Job(receive, (), {}, (MAIL_RECEIVE, self._name, source))
+        job.salvage = functools.partial(salvaged.insert, 0)
+        return job
+
+
+GroupT = TypeVar("GroupT", bound=BaseGroup)
+MailboxT = TypeVar("MailboxT", bound=BaseMailbox)
+
+
+class BaseMesh(Generic[GroupT]):
+    _group_type: ClassVar[Callable[..., Any]]
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver: Driver = driver
+        self._inner, self._mesh = driver.mesh, self
+        #: By mailbox: messages that were taken for a caller whom a signal had just interrupted.
+        self._salvaged: dict[str, list[Message]] = {}
+        self._world: GroupT = self._group_type(self, self._inner.world)
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    @property
+    def rank(self) -> int:
+        return self._inner.rank
+
+    @property
+    def size(self) -> int:
+        return self._inner.size
+
+    @property
+    def world(self) -> GroupT:
+        """Group 0, of all ranks."""
+        return self._world
+
+    @property
+    def failure(self) -> CollectiveErrorGroup | None:
+        """Why the mesh failed, if it has."""
+        return self._inner.failure
+
+    def group(self, id: int | str, ranks: Iterable[int], *, codec: Codec | None = None) -> GroupT:
+        """The group `id` of these global ranks, in member order. It sends nothing.
+
+        Only members call this. Raises `InvalidGroup` if the ranks make no group for this one.
+        """
+        inner = self._driver.run_sync(lambda: self._inner.group(id, ranks, codec=codec))
+        group: GroupT = self._group_type(self, inner)
+        return group
+
+    def request_stop(self) -> None:
+        """Ask every rank to stop: `ticks` end, and `wait_stop_requested` returns.
+
+        It cancels nothing, and is safe from any thread or signal handler.
+        """
+        self._driver.run_sync(self._inner.request_stop)
+
+    def statistics(self) -> MeshStatistics:
+        """A snapshot of traffic and waiting time, by peer and by lane, and of recent calls."""
+        return self._driver.run_sync(self._inner.statistics)
+
+    def _mailbox(self, kind: type[MailboxT], name: str, codec: Codec | None) -> MailboxT:
+        inner = self._driver.run_sync(lambda: self._inner.mailbox(name, codec=codec))
+        return kind(self, inner, as_name(name, "a mailbox's name"))
+
+    def _job(self, method: Method, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Job:
+        assert method is Mesh.wait_stop_requested
+        job = Job(method, (self._inner, *args), kwargs, None)
+        job.salvage = lambda _: None
+        return job

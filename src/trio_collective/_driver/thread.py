@@ -1,0 +1,127 @@
+"""The one trio thread on which a process's meshes run.
+
+Invariants:
+- Whatever `post` accepts is run, in order. Once it has refused, it always refuses.
+- The thread retires as soon as it has no task and nothing is posted. Callers keep no count, so
+  an exception from a signal handler cannot leave one wrong.
+"""
+
+import contextlib
+import os
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import trio
+
+
+class TrioThread:
+    def __init__(self) -> None:
+        self._posted: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        # Not TrioToken.run_sync_soon: that cannot be used before the run starts, or say atomically
+        # that it is about to end, and it reads its socket twice for each wake-up.
+        self._bell, self._rope = os.pipe()
+        os.set_blocking(self._bell, False)
+        os.set_blocking(self._rope, False)
+        # Re-entrant, because a signal handler may post while its thread is posting.
+        self._lock = threading.RLock()
+        self._tasks = 0
+        self.retired = False
+        # A daemon, or the interpreter would wait for it before the exit hook could end it.
+        self._thread = threading.Thread(target=self._run, name="trio-collective", daemon=True)
+        self._thread.start()
+
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def post(self, function: Callable[..., object], *args: object) -> bool:
+        """Have the thread call `function`, which must not raise. False if it has retired."""
+        with self._lock:
+            if self.retired:
+                return False
+            self._posted.append((function, args))
+            try:  # noqa: SIM105, since every call passes here
+                os.write(self._rope, b"!")
+            except BlockingIOError:
+                pass
+            return True
+
+    def join_if_retired(self) -> None:
+        if self.retired and not self.is_current():
+            self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            trio.run(self._serve)
+        finally:
+            with self._lock:
+                self.retired = True
+            os.close(self._bell)
+            os.close(self._rope)
+
+    async def _serve(self) -> None:
+        async with trio.open_nursery() as self._nursery:
+            while True:
+                await trio.lowlevel.wait_readable(self._bell)
+                with contextlib.suppress(BlockingIOError):
+                    os.read(self._bell, 4096)
+                self._run_posted()
+
+    def _run_posted(self) -> None:
+        posted = self._posted
+        for _ in range(len(posted)):
+            function, args = posted.popleft()
+            function(*args)
+
+    def _spawn(self, task: Callable[[], Awaitable[None]], then: Callable[[], object]) -> None:
+        self._tasks += 1
+        self._nursery.start_soon(self._live, task, then, name=task)
+
+    async def _live(self, task: Callable[[], Awaitable[None]], then: Callable[[], object]) -> None:
+        await task()
+        self._tasks -= 1
+        while not self._tasks and not self.retired:
+            self._run_posted()
+            with self._lock:
+                self.retired = not self._tasks and not self._posted
+        if self.retired:
+            self._nursery.cancel_scope.cancel()
+        then()
+
+    def _disown(self) -> None:
+        self._lock, self.retired = threading.RLock(), True
+
+
+_current: TrioThread | None = None
+_starting = threading.RLock()
+
+
+def spawn(
+    task: Callable[[], Awaitable[None]],
+    then: Callable[[], object],
+    adopt: Callable[[TrioThread], object],
+) -> None:
+    """Run `task` on the trio thread, which is started if need be. Neither of the two may raise.
+
+    `then` is called there afterwards, once it is settled whether the thread retires. `adopt` is
+    told of the thread before the task can start.
+    """
+    global _current
+    with _starting:
+        while True:
+            if _current is None or _current.retired:
+                _current = TrioThread()
+            adopt(_current)
+            if _current.post(_current._spawn, task, then):
+                return
+
+
+def _after_fork() -> None:
+    global _starting
+    _starting = threading.RLock()
+    if _current is not None:
+        _current._disown()
+
+
+os.register_at_fork(after_in_child=_after_fork)

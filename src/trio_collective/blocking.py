@@ -1,0 +1,249 @@
+"""The mesh for plain functions. It runs on a trio thread, so peers are served while you compute."""
+
+import concurrent.futures
+import contextlib
+import functools
+import inspect
+import math
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from types import TracebackType
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from . import _open
+from ._api import group, mailbox, mesh
+from ._api.mailbox import Message
+from ._codecs import Codec
+from ._connect import listener
+from ._driver import Driver
+from ._driver.facade import BaseGroup, BaseMailbox, BaseMesh
+from ._driver.jobs import Job
+from ._driver.listeners import BaseListener, Errand, opener_with
+from ._driver.timeouts import check_timeout
+from ._errors import CollectiveErrorGroup
+from ._settings import Settings
+
+__all__ = ["Group", "Listener", "Mailbox", "Mesh", "join_mesh", "open_mesh"]
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, _P], Awaitable[_R]],
+) -> Callable[Concatenate[Any, _P], _R]:
+    """A trio method as a blocking one, with the same signature and docstring."""
+
+    @functools.wraps(method)
+    def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        result: _R = self._mesh._run(self._job(method, args, kwargs))
+        return result
+
+    return call
+
+
+class _Iterator(Iterator[_R]):
+    def __init__(self, mesh: Any, make_job: Callable[[], Job]) -> None:
+        self._mesh, self._make_job = mesh, make_job
+
+    def __next__(self) -> _R:
+        try:
+            item: _R = self._mesh._run(self._make_job())
+        except StopAsyncIteration:
+            raise StopIteration from None
+        return item
+
+
+class Group(BaseGroup):
+    """`trio_collective.Group`, with calls that block. Get one from `Mesh.group` or `.world`.
+
+    A call that is interrupted or times out before it has sent or taken anything did not happen;
+    later, it fails the mesh. When the mesh fails, a call raises `CollectiveErrorGroup`.
+    """
+
+    broadcast = _blocking(group.Group.broadcast)
+    all_gather = _blocking(group.Group.all_gather)
+    gather = _blocking(group.Group.gather)
+    scatter = _blocking(group.Group.scatter)
+    all_to_all = _blocking(group.Group.all_to_all)
+    broadcast_object = _blocking(group.Group.broadcast_object)
+    all_gather_object = _blocking(group.Group.all_gather_object)
+    gather_object = _blocking(group.Group.gather_object)
+    scatter_object = _blocking(group.Group.scatter_object)
+    all_to_all_object = _blocking(group.Group.all_to_all_object)
+    all_gather_i64 = _blocking(group.Group.all_gather_i64)
+    all_reduce = _blocking(group.Group.all_reduce)
+    barrier = _blocking(group.Group.barrier)
+
+    def ticks(self, interval: float = 0, *, label: int | str | None = None) -> Iterator[int]:
+        """Count rounds 0, 1, 2, ..., at most one every `interval` seconds.
+
+        Each round is a collective. After any rank's `Mesh.request_stop`, the loop ends on the
+        same round on every member.
+        """
+        return _Iterator(self._mesh, self._tick_jobs(interval, label))
+
+
+class Mailbox(BaseMailbox):
+    """`trio_collective.Mailbox`, with calls that block. Get one from `Mesh.mailbox`.
+
+    Any number of threads may use it at once. `for` yields messages until every other rank has
+    finished.
+    """
+
+    send = _blocking(mailbox.Mailbox.send)
+    receive = _blocking(mailbox.Mailbox.receive)
+
+    def __iter__(self) -> Iterator[Message]:
+        return _Iterator(self._mesh, self._message_jobs(None))
+
+
+class _Deadline(threading.local):
+    at = math.inf
+
+
+class Mesh(BaseMesh[Group]):
+    """One rank's connections to the others. Leave its `with` block, or call `close`.
+
+    Get one from `join_mesh` or `open_mesh`. Any thread may use it.
+    """
+
+    _group_type = Group
+
+    def __init__(self, driver: Driver) -> None:
+        super().__init__(driver)
+        self._deadline = _Deadline()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        outcome = self._driver.leave(error)
+        if outcome is not None and outcome is not error:
+            # What the body raised is all in the outcome.
+            raise outcome from outcome.__cause__
+
+    def close(self, timeout: float | None = None, *, error: BaseException | None = None) -> None:
+        """Wait for submitted calls, and then for every rank to close. Again, it does nothing.
+
+        With `error`, wait for nothing and raise nothing: peers get `PeerFailed`.
+
+        Raises:
+            CollectiveErrorGroup: if the mesh has failed, or fails now.
+            TimeoutError: after `timeout` seconds. Peers get `PeerFailed`.
+        """
+        self._driver.close(timeout, error=error)
+
+    def mailbox(self, name: str, *, codec: Codec | None = None) -> Mailbox:
+        """The mailbox of this name. It sends nothing, and mail that came earlier is kept."""
+        return self._mailbox(Mailbox, name, codec)
+
+    wait_stop_requested = _blocking(mesh.Mesh.wait_stop_requested)
+
+    def submit(
+        self, call: Callable[_P, _R], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> concurrent.futures.Future[_R]:
+        """Start one call of this mesh, such as `mesh.world.barrier`, without waiting for it.
+
+        Calls queue in order on their lane, and direct calls wait behind them. Leave the arguments
+        alone until the future is done. Its `cancel` works only while the call is queued.
+
+        Raises:
+            TypeError: if `call` is no blocking method of this mesh, its groups or its mailboxes.
+        """
+        owner: Any = getattr(call, "__self__", None)
+        method: Any = getattr(call, "__wrapped__", None)
+        if getattr(owner, "_mesh", None) is not self or not inspect.iscoroutinefunction(method):
+            raise TypeError(
+                "submit takes a call of this mesh and then its arguments, as in "
+                f"mesh.submit(mesh.world.all_reduce, 1, Reduce.SUM), not {call!r}"
+            )
+        job = owner._job(method, args, kwargs)
+        job.exclusive = False
+        return self._driver.submit_job(job)
+
+    @contextlib.contextmanager
+    def timeout(self, seconds: float) -> Iterator[None]:
+        """Give this thread's direct calls in the `with` block `seconds` from now, in all.
+
+        A call that is not done by then raises `TimeoutError`, which names the ranks that it
+        waited for. If it had sent or taken anything, the mesh fails with `Abandoned`.
+        """
+        check_timeout("seconds", seconds)
+        outer = self._deadline.at
+        try:
+            self._deadline.at = min(outer, time.monotonic() + seconds)
+            yield
+        finally:
+            self._deadline.at = outer
+
+    def on_failure(self, callback: Callable[[CollectiveErrorGroup], object]) -> None:
+        """Call `callback` with the error group, once, if the mesh fails.
+
+        It runs on a thread of its own, and what it raises is logged. If the mesh has already
+        failed, it runs here and now.
+        """
+        if not callable(callback):
+            raise TypeError(f"callback must be a function of the error group, not {callback!r}")
+        self._driver.on_failure(callback)
+
+    def _run(self, job: Job) -> Any:
+        job.holds_open = False
+        deadline = self._deadline.at
+        if deadline < math.inf:
+            job.deadline, job.may_give_up = deadline, True
+        return self._driver.run_job(job)
+
+
+class Listener(BaseListener):
+    """A rank's listening socket, bound before the ranks exchange their addresses.
+
+    `open_mesh` takes it over and closes it.
+    """
+
+    @classmethod
+    def bind(cls, host: str, port: int = 0) -> Self:
+        """Listen on `host`, at `port` or at a free one. Raises `OSError` if that fails."""
+        inner: Any = Errand(listener.Listener.bind, host, port).run()
+        return cls(inner)
+
+
+def _joining(opener: Callable[_P, Any]) -> Callable[_P, Mesh]:
+    @functools.wraps(opener, assigned=("__name__", "__qualname__"))
+    def join(*args: _P.args, **kwargs: _P.kwargs) -> Mesh:
+        """Join now, as `trio_collective.join_mesh` does on entry, with the same arguments.
+
+        Raises:
+            ValueError: if neither the arguments nor a launcher give the rank, size and address.
+            CollectiveErrorGroup: if the mesh is not formed within `timeout` seconds.
+        """
+        return Mesh(Driver.open(lambda: opener(*args, **kwargs)))
+
+    return join
+
+
+join_mesh = _joining(_open.join_mesh)
+
+
+def open_mesh(
+    rank: int,
+    listener: Listener,
+    addresses: Sequence[str],
+    *,
+    timeout: float = 300,
+    settings: Settings | None = None,
+) -> Mesh:
+    """Connect now to the ranks at `addresses`, which has one `host:port` a rank, in rank order.
+
+    `listener` is this rank's, and is closed whatever happens.
+
+    Raises:
+        CollectiveErrorGroup: if the mesh is not formed within `timeout` seconds.
+    """
+    return Mesh(Driver.open(opener_with(rank, listener, addresses, timeout, settings)))
