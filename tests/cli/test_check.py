@@ -37,6 +37,13 @@ def test_check_passes_and_prints_its_table(size):
     assert re.search(r"^broadcast, 1 MiB +[\d,]+ us +[\d,.]+ MB/s$", result.stdout, re.MULTILINE)
 
 
+@linux_only
+def test_check_names_the_links_of_all_ranks():
+    refuse = "if rank == 0: os.environ['TRIO_COLLECTIVE_SHARED_MEMORY'] = '0'"
+    result = complete(check_after(3, refuse))
+    assert result.stdout.endswith("on 3 ranks, over shared memory and tcp\n")
+
+
 def test_the_installed_command_ignores_the_working_directory(tmp_path):
     (tmp_path / "trio.py").write_text("raise SystemExit('not the real trio')")
     command = Path(sys.executable).with_name("trio-collective")

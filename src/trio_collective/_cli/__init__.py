@@ -7,6 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import attrs
+
 from .._wire.limits import MAX_RANKS
 
 _GRACE = 5.0
@@ -15,7 +17,11 @@ _GRACE = 5.0
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _build_parser()
     options = parser.parse_args(argv)
-    # Each half is imported only when needed: a rank can do without fork and POSIX signals.
+    if options.action == "trace":
+        from .trace import trace
+
+        return trace(options.directory, options.output, sys.stdout)
+    # Each part is imported only when needed: a rank can do without fork and POSIX signals.
     if options.action == "check" and options.size is None:
         from .check import check
 
@@ -30,22 +36,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command:
         parser.error("run needs a command, as in: trio-collective run -n 4 python program.py")
-    return run(Plan(tuple(command), options.size, options.grace, restarts=options.restart))
+    plan = Plan(tuple(command), options.size, options.grace, restarts=options.restart)
+    if options.trace is None:
+        return run(plan)
+    from .trace import run_traced
+
+    return run_traced(lambda variables: run(attrs.evolve(plan, variables=variables)), options.trace)
 
 
 def _build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="trio-collective", description="Start the ranks of a mesh, or test one."
+        prog="trio-collective", description="Start the ranks of a mesh, test one, or trace one."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
-    actions = parser.add_subparsers(dest="action", required=True, metavar="{run,check}")
+    actions = parser.add_subparsers(dest="action", required=True, metavar="{run,check,trace}")
 
     running = actions.add_parser(
         "run",
         help="start a command as N ranks on this machine",
         description="Start a command as N ranks on this machine, and exit with the status of the "
         "rank that failed first.",
-        usage="%(prog)s -n N [--grace SECONDS] [--restart N] COMMAND...",
+        usage="%(prog)s -n N [--grace SECONDS] [--restart N] [--trace FILE] COMMAND...",
     )
     running.add_argument(
         "-n", dest="size", type=_size, required=True, metavar="N", help="the number of ranks"
@@ -65,6 +76,12 @@ def _build_parser() -> argparse.ArgumentParser:
         metavar="N",
         help="start a rank that fails again, up to N times for each rank, and leave the others "
         "running (default: %(default)d)",
+    )
+    running.add_argument(
+        "--trace",
+        type=_path,
+        metavar="FILE",
+        help="write a trace of every call, for Perfetto, and say who kept the others waiting",
     )
     running.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments"
@@ -89,6 +106,22 @@ def _build_parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="how long to allow for joining, and again for the checks (default: %(default)g)",
     )
+
+    tracing = actions.add_parser(
+        "trace",
+        help="merge the files that ranks recorded into one trace",
+        description="Merge what ranks recorded with TRIO_COLLECTIVE_TRACE=DIRECTORY into one trace "
+        "for Perfetto, and say who kept the others waiting.",
+    )
+    tracing.add_argument("directory", type=_path, metavar="DIRECTORY", help="the ranks' files")
+    tracing.add_argument(
+        "-o",
+        "--output",
+        type=_path,
+        default="trace.json",
+        metavar="FILE",
+        help="where to write the trace (default: %(default)s)",
+    )
     return parser
 
 
@@ -106,6 +139,10 @@ def _size(text: str) -> int:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of ranks from 1 to {MAX_RANKS}")
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # A shell leaves the tilde in --trace=~/trace.json.
 
 
 def _count(text: str) -> int:

@@ -11,6 +11,7 @@ import attrs
 import trio
 
 from .._api.group import Group
+from .._api.mesh import Mesh
 from .._api.reduce import Reduce
 from .._connect.variables import RANK_VARIABLE, read_variable
 from .._open import join_mesh
@@ -55,13 +56,21 @@ async def _check(timeout: float) -> str | None:
                 numpy = None
             await run_trials(mesh, numpy)
             timings = await _measure(mesh.world, numpy)
+            links = await _find_links(mesh)
         if limit.cancelled_caught:
             raise TimeoutError(f"the checks did not finish within {timeout:g} s; see --timeout")
     if mesh.rank != 0:
         return None
     ranks = "1 rank" if mesh.size == 1 else f"{mesh.size} ranks"
+    over = f", over {' and '.join(links)}" if links else ""
     skipped = "; arrays were left out, as not every rank has numpy" if numpy is None else ""
-    return f"{_format_table(timings)}\n\ncheck passed on {ranks}{skipped}\n"
+    return f"{_format_table(timings)}\n\ncheck passed on {ranks}{over}{skipped}\n"
+
+
+async def _find_links(mesh: Mesh) -> list[str]:
+    """The kinds of link between any two ranks."""
+    mine = sorted({peer.link for peer in mesh.statistics().peers.values()})
+    return sorted({link for links in await mesh.world.all_gather_object(mine) for link in links})
 
 
 @attrs.frozen

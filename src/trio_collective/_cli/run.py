@@ -12,6 +12,7 @@ import signal
 import sys
 import tempfile
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -29,10 +30,24 @@ def run(plan: Plan) -> int:
     # What is ignored already, as under nohup, stays ignored, for the ranks too.
     handled = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN}
     handled.add(signal.SIGCHLD)
-    signal.pthread_sigmask(signal.SIG_BLOCK, handled)
-    for number in handled:
-        signal.signal(number, _do_nothing)
+    with _held(handled):
+        return _run_supervisor(plan, handled)
 
+
+@contextlib.contextmanager
+def _held(signals: set[signal.Signals]) -> Iterator[None]:
+    """Leave these signals to `sigwait`. One that is still pending at the end has missed the job."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    handlers = {number: signal.signal(number, _do_nothing) for number in signals}
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _run_supervisor(plan: Plan, handled: set[signal.Signals]) -> int:
     descriptor, name = tempfile.mkstemp(prefix="trio-collective-")
     os.close(descriptor)
     notes = Path(name)

@@ -1,0 +1,1 @@
+"""Traces: each rank records its calls in a file, and the files are merged into one."""

@@ -1,0 +1,144 @@
+"""What the calls of all ranks show together: how their clocks differ, and who was late.
+
+The rank that a call waited for last may be innocent: it may only have passed on a late rank's
+data, or have been held up itself. So a wait is charged to the member that began the call last,
+for the time until it began, less the time that it spent just then waiting for another.
+"""
+
+import statistics
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .._tag import END
+from .reading import EndedCall, Participant, RankFile
+
+# No member ends one of these before every member has begun it, and all end at about one moment.
+_MEETINGS = ("barrier", "ticks", "all_", "reduce_scatter")
+
+_MOST_SAMPLES = 1024
+_MOST_OPEN_CALLS = 10_000
+_DELAYS_REMEMBERED = 16
+
+
+class _Samples:
+    """When meetings ended, by one clock. It keeps an even spread of them, chosen alike by all."""
+
+    def __init__(self) -> None:
+        self.times: dict[object, int] = {}
+        self._one_in = 1
+
+    def add(self, meeting: object, time: int) -> None:
+        if hash(meeting) % self._one_in == 0:
+            self.times[meeting] = time
+            if len(self.times) > _MOST_SAMPLES:
+                self._one_in *= 2
+                self.times = {m: t for m, t in self.times.items() if hash(m) % self._one_in == 0}
+
+
+def line_up_clocks(files: Sequence[RankFile]) -> None:
+    """Set each file's `shift`, so that members end their meetings together, in the median."""
+    samples = {file.clock: _Samples() for file in files}
+    if len(samples) < 2:
+        return
+    entries: dict[str, dict[object, int]] = defaultdict(dict)
+    for file in files:
+        entries[file.clock][file.mesh] = file.epoch  # Entering a mesh is a meeting too.
+        for call in file.calls():
+            if call.definition.kind.startswith(_MEETINGS):
+                samples[file.clock].add(call.identity, call.ended)
+
+    unshifted = {clock: samples[clock].times | entries[clock] for clock in samples}
+    shifts: dict[str, int] = {}
+    agreed: dict[object, int] = {}
+    while unshifted:
+        # A host may share no mesh with the first, but only with one that does.
+        clock = next(
+            (clock for clock, times in unshifted.items() if not agreed.keys().isdisjoint(times)),
+            next(iter(unshifted)),
+        )
+        times = unshifted.pop(clock)
+        gaps = [agreed[meeting] - time for meeting, time in times.items() if meeting in agreed]
+        shifts[clock] = statistics.median_low(gaps or [0])
+        for meeting, time in times.items():
+            agreed.setdefault(meeting, time + shifts[clock])
+    for file in files:
+        file.shift = shifts[file.clock]
+
+
+class _Delay(NamedTuple):
+    start: int
+    end: int
+    culprit: Participant
+
+
+class Delays:
+    """Given every call in order of ending, adds up how long each process kept others waiting."""
+
+    def __init__(self, files: Sequence[RankFile]) -> None:
+        #: Summed over those that waited.
+        self.microseconds: Counter[Participant] = Counter()
+        self._ranks_heard: dict[int, set[int]] = defaultdict(set)
+        for file in files:
+            self._ranks_heard[file.mesh].add(file.rank)
+        # Collectives that some member has yet to end: how many will, and those that have.
+        self._open: OrderedDict[object, tuple[int, dict[int, EndedCall]]] = OrderedDict()
+        self._suffered: dict[tuple[Participant, str], deque[_Delay]] = defaultdict(
+            lambda: deque(maxlen=_DELAYS_REMEMBERED)
+        )
+
+    def add(self, call: EndedCall) -> None:
+        if not call.sequence and call.definition.kind != END:
+            return  # Waiting for mail is a worker's rest, and nobody's fault.
+        identity, rank = call.identity, call.file.rank
+        if identity not in self._open:
+            heard = self._ranks_heard[call.file.mesh]
+            self._open[identity] = len(heard.intersection(call.definition.members or heard)), {}
+        expected, members = self._open[identity]
+        if (cancelled := members.get(rank)) is not None:
+            self._settle({rank: cancelled})  # It did not happen, and this is the next try.
+        members[rank] = call
+        if len(members) >= expected:
+            self._settle(self._open.pop(identity)[1])
+        elif len(self._open) > _MOST_OPEN_CALLS:
+            self._settle(self._open.popitem(last=False)[1][1])
+
+    def finish(self) -> None:
+        while self._open:
+            self._settle(self._open.popitem(last=False)[1][1])
+
+    def _settle(self, members: dict[int, EndedCall]) -> None:
+        latest = max(members, key=lambda rank: members[rank].began)
+        for rank, call in members.items():
+            awaited = list(_trail(members, rank))
+            if awaited and awaited[-1] not in members:  # It never came, or left no record.
+                self._charge(call, awaited[-1], call.ended)
+                continue
+            if call.definition.kind.startswith((*_MEETINGS, END)):
+                late = latest
+            else:
+                late = max(awaited, key=lambda rank: members[rank].began, default=rank)
+            self._charge(call, late, min(call.ended, members[late].began))
+
+    def _charge(self, call: EndedCall, rank: int, until: int) -> None:
+        if until <= call.began:
+            return
+        late, lane = call.file.participants[rank], call.definition.lane
+        delays, start = [], call.began
+        for excuse in sorted(self._suffered[late, lane]):
+            begin, end = max(excuse.start, start), min(excuse.end, until)
+            if begin < end and excuse.culprit != call.file.participant:
+                delays += [_Delay(start, begin, late), _Delay(begin, end, excuse.culprit)]
+                start = end
+        for delay in *delays, _Delay(start, until, late):
+            if delay.start < delay.end:
+                self.microseconds[delay.culprit] += delay.end - delay.start
+                self._suffered[call.file.participant, lane].append(delay)
+
+
+def _trail(members: dict[int, EndedCall], rank: int) -> Iterator[int]:
+    """Whom a member waited for last, whom that one did, and so on."""
+    seen = {rank}
+    while rank in members and (last := members[rank].last) is not None and last not in seen:
+        seen.add(rank := last)
+        yield rank
