@@ -166,7 +166,7 @@ async def wrap_streams(
     """Make a mesh of connected streams, one for each other rank, which it takes over and closes.
 
     Raises:
-        TypeError, ValueError: naming the argument that is wrong. The streams are then left open.
+        TypeError, ValueError: naming the argument that is wrong.
         CollectiveErrorGroup: if the mesh cannot be formed, or fails.
     """
     require_trio("wrap_streams")

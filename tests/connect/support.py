@@ -104,6 +104,18 @@ def members(opener, size, **options):
     return [member(opener, rank, size, **options) for rank in range(size)]
 
 
+async def on_one_host(mains):
+    results = {}
+
+    async def run(index):
+        results[index] = await mains[index]()
+
+    async with trio.open_nursery() as nursery:
+        for index in range(len(mains)):
+            nursery.start_soon(run, index)
+    return [results[index] for index in range(len(mains))]
+
+
 def assert_formed(results, hosts=None):
     """All are in one mesh, whose ranks run on `hosts`."""
     expected = [f"rank{host}" for host in hosts or range(len(results))]
@@ -194,6 +206,16 @@ async def forward(port, to):
             pass
 
     await trio.serve_tcp(relay, port, host=this_host().ip)
+
+
+class DictStore(dict):
+    """What is used of torch's stores, without the seconds that importing torch takes."""
+
+    def set(self, key, value):
+        self[key] = value.encode()
+
+    def check(self, keys):
+        return all(key in self for key in keys)
 
 
 class CancelAtStep(trio.abc.Instrument):

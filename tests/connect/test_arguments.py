@@ -1,16 +1,29 @@
 """A caller's mistake is a plain error that names it, raised before anything is sent."""
 
+import asyncio
 import math
 import socket
 
 import pytest
 import trio
 import trio.testing
+from trio.testing._fake_net import FakeNet
 
-from trio_collective import InvalidGroup, Listener, join_mesh, open_mesh, wrap_streams
+from trio_collective import InvalidGroup, Listener, Settings, join_mesh, open_mesh, wrap_streams
 from trio_collective._connect.variables import environment
 
-from .support import PORT, RENDEZVOUS, ip, open_sockets, run_hosts
+from .support import (
+    PORT,
+    RENDEZVOUS,
+    DictStore,
+    assert_formed,
+    both_openers,
+    ip,
+    member,
+    open_sockets,
+    run_hosts,
+    seeds,
+)
 
 TWO = [RENDEZVOUS, f"{ip(1)}:{PORT}"]
 BAD_FOR_BOTH = [
@@ -69,6 +82,13 @@ async def test_open_mesh_names_a_bad_argument_and_closes_the_listener(change, er
         ({"name": "n" * 201}, ValueError, "name"),
         ({"bind": 5000}, TypeError, "bind"),
         ({"bind": "rank0:65536"}, ValueError, "bind.*port"),
+        ({"bind": "rank0:5010-5000"}, ValueError, "bind.*lowest to the highest"),
+        ({"bind": "rank0:0-10"}, ValueError, "bind.*from 1 to 65535"),
+        ({"bind": "rank0:5000-"}, ValueError, "bind.*port"),
+        ({"bind": "rank0:1-9", "advertise": "rank0:5"}, ValueError, "must name none"),
+        ({"advertise": "rank0:1-9"}, ValueError, "advertise.*port"),
+        ({"store": "tcp://rank0:1"}, TypeError, "store must be a torch.distributed.Store"),
+        ({"store": DictStore()}, ValueError, "a rendezvous or a store, not both"),
         ({"advertise": ""}, ValueError, "advertise"),
         ({"advertise": "0.0.0.0"}, ValueError, "advertise"),
         ({"advertise": "[::]:5000"}, ValueError, "advertise"),
@@ -158,3 +178,47 @@ async def test_open_mesh_needs_a_listener_that_is_open_and_its_own():
             await enter(open_mesh(0, listener, TWO))
 
     await run_hosts(main)
+
+
+@both_openers
+@seeds(1)
+async def test_numpys_numbers_do_wherever_pythons_do(opener):
+    numpy = pytest.importorskip("numpy")
+    settings = Settings(
+        window=numpy.int32(4096),
+        max_payload=numpy.uint64(8192),
+        liveness=numpy.int64(5),
+        stall_warning=numpy.float32(0.5),
+    )
+    plain = Settings(window=4096, max_payload=8192, liveness=5.0, stall_warning=0.5)
+    assert repr(settings) == repr(plain)
+    options = {"settings": settings, "timeout": numpy.int8(9)}
+    mains = [member(opener, rank, numpy.int64(2), **options) for rank in numpy.arange(2)]
+    assert_formed(await run_hosts(*mains))
+    for wrong in (numpy.True_, numpy.float64(1), numpy.arange(2)):
+        with pytest.raises(TypeError, match="window must be an int"):
+            Settings(window=wrong)
+
+
+WAYS_IN = {
+    "join_mesh": lambda: enter(join_mesh("127.0.0.1:1", rank=1, size=2)),
+    "Listener": lambda: Listener.bind("127.0.0.1"),
+    "open_mesh": lambda: enter(open_mesh(0, None, [])),
+    "wrap_streams": lambda: enter(wrap_streams(0, {})),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_IN)
+def test_under_asyncio_the_error_says_what_to_use(way):
+    with pytest.raises(RuntimeError, match=f"{way} must run under trio.* trio_collective.asyncio"):
+        asyncio.run(WAYS_IN[way]())
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+async def test_on_trios_fake_net_the_error_says_what_to_use(rank, host):
+    FakeNet().enable()
+    with pytest.raises(RuntimeError, match="run_ranks as network="):
+        await enter(join_mesh(f"{host}:1", rank=rank, size=2))
+    with pytest.raises(RuntimeError, match="run_ranks as network="):
+        await Listener.bind(host)

@@ -260,3 +260,11 @@ async def test_the_timeout_holds_while_a_table_cannot_be_sent():
         results = await values_of(cluster)
     assert results[0].cause(ConnectTimeout).missing == (2,)
     assert all(result.at < 23 for result in results)
+
+
+@both_openers
+@pytest.mark.parametrize(("latency", "timeout"), [(4, 120), ((3, 5), 150), (12, 600)], ids=str)
+@seeds(1)
+async def test_a_mesh_forms_over_a_very_long_path(opener, latency, timeout):
+    mains = members(opener, 3, timeout=timeout, settings=Settings(secret="hush", liveness=100))
+    assert_formed(await run_hosts(*mains, network=FakeNetwork(latency=latency)))

@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from trio_collective import ConnectTimeout, TransportError, join_mesh
+from trio_collective import ConnectTimeout, HandshakeError, Listener, TransportError, join_mesh
 from trio_collective._connect.variables import environment
 
 from .support import (
@@ -18,6 +18,7 @@ from .support import (
     listening_on,
     member,
     members,
+    on_one_host,
     run_hosts,
     seeds,
     take_part,
@@ -70,21 +71,10 @@ async def test_each_hosts_own_name_resolves_to_127_0_1_1(far_apart):
     def look_up(name):
         return ["127.0.1.1" if name == this_host().name else ip(int(name[-1]))]
 
-    def two_ranks_from(first):
-        async def main():
-            results = {}
-
-            async def run(rank):
-                results[rank] = await member(by_rendezvous, rank, 4, at=f"rank0:{PORT}")()
-
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(run, first)
-                nursery.start_soon(run, first + 1)
-            return list(results.values())
-
-        return main
-
-    near, far = await run_hosts(two_ranks_from(0), two_ranks_from(2), look_up=look_up)
+    mains = members(by_rendezvous, 4, at=f"rank0:{PORT}")
+    near, far = await run_hosts(
+        lambda: on_one_host(mains[:2]), lambda: on_one_host(mains[2:]), look_up=look_up
+    )
     assert_formed(near + far, hosts=[0, 0, 1, 1])
 
 
@@ -95,6 +85,8 @@ async def test_each_hosts_own_name_resolves_to_127_0_1_1(far_apart):
         ({"bind": "0.0.0.0"}, "0.0.0.0", None),
         ({"bind": "0.0.0.0:5000"}, "0.0.0.0", 5000),
         ({"bind": "rank1:5000"}, ip(1), 5000),
+        ({"bind": "rank1:5000-5010"}, ip(1), 5000),
+        ({"bind": " 0.0.0.0:5000 - 5010", "advertise": "rank1"}, "0.0.0.0", 5000),
         ({"advertise": "rank1"}, ip(1), None),
         ({"advertise": "rank1:5000"}, ip(1), 5000),
         ({"bind": "0.0.0.0", "advertise": "rank1:5000"}, "0.0.0.0", 5000),
@@ -153,6 +145,54 @@ async def test_rank_0_on_the_wrong_machine_is_told_at_once():
     [result] = await run_hosts(member(by_rendezvous, 0, 2, at=f"{ip(5)}:{PORT}"))
     assert f"{ip(5)}:{PORT}, which is not an address of its" in str(result.cause(TransportError))
     assert result.at == 0
+
+
+@seeds(1)
+async def test_rank_0_says_so_if_the_name_that_it_is_looked_for_at_is_another_machines():
+    leader, _ = await run_hosts(*members(by_rendezvous, 2, at=f"rank1:{PORT}", timeout=5))
+    assert "not an address of its own machine, rank0" in str(leader.cause(ConnectTimeout))
+
+
+@pytest.mark.parametrize("option", ["bind", "advertise"])
+@seeds(3)
+async def test_a_rank_on_loopback_that_others_must_dial_is_named_to_all_at_once(option):
+    mains = members(by_rendezvous, 4)
+    mains[2] = member(by_rendezvous, 2, 4, **{option: "127.0.0.1"})
+    for result in await run_hosts(*mains):
+        text = str(result.cause(HandshakeError))
+        assert text.startswith("rank 2 (rank2, pid") and "on rank 2, pass bind=" in text
+        assert result.at < 2
+
+
+@seeds(2)
+async def test_loopback_will_do_for_ranks_that_only_their_own_machine_dials():
+    mains = members(by_rendezvous, 3, bind="127.0.0.1")
+    leader, others = await run_hosts(mains[0], lambda: on_one_host(mains[1:]))
+    assert_formed([leader, *others], hosts=[0, 1, 1])
+
+
+@seeds(3)
+async def test_ranks_on_one_host_share_a_range_of_ports():
+    mains = members(by_rendezvous, 4, bind="0.0.0.0:5000-5001")
+    late = member(by_rendezvous, 3, 4, after=2, bind="0.0.0.0:5000-5001")
+    near, far, (listening, _) = await run_hosts(
+        lambda: on_one_host(mains[:3]), late, look_at_listeners
+    )
+    assert_formed([*near, far], hosts=[0, 0, 0, 1])
+    assert listening == [("0.0.0.0", port) for port in (5000, 5001, PORT)]
+
+
+@seeds(1)
+async def test_a_range_with_no_free_port_is_named():
+    async def main():
+        taken = [await Listener.bind("rank0:5000-5001") for _ in range(2)]
+        with pytest.raises(OSError, match="rank0:5000-5001: every port of the range is in use"):
+            await Listener.bind("rank0:5000-5001")
+        for listener in taken:
+            listener.close()
+        return [listener.port for listener in taken]
+
+    assert await run_hosts(main) == [[5000, 5001]]
 
 
 @pytest.mark.parametrize("bind", [ip(5), "nowhere"])

@@ -1,15 +1,28 @@
-import importlib.util
-import socket
-import subprocess
+"""What each launcher's variables mean."""
+
+import contextlib
+import logging
 import sys
 
 import pytest
-import trio
 
+from trio_collective import Placement, Settings, Wire, join_mesh, placement
 from trio_collective._connect.address import Address
 from trio_collective._connect.launchers import find_launch
-from trio_collective._connect.stores import MasterKey
-from trio_collective._connect.variables import environment
+from trio_collective._connect.variables import environment, secret_variables
+from trio_collective.testing import open_cluster
+
+from .support import (
+    RENDEZVOUS,
+    assert_formed,
+    by_rendezvous,
+    member,
+    members,
+    on_one_host,
+    run_hosts,
+    seeds,
+    values_of,
+)
 
 MEET = {"TRIO_COLLECTIVE_RENDEZVOUS": "node0:29400"}
 OURS = {"TRIO_COLLECTIVE_RANK": "1", "TRIO_COLLECTIVE_SIZE": "2"}
@@ -24,16 +37,28 @@ TORCHRUN = {
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_SIZE": "6", "PMIX_NAMESPACE": "space"}
 HYDRA = {"PMI_RANK": "7", "PMI_SIZE": "8"}
 SBATCH = {"SLURM_PROCID": "0", "SLURM_NTASKS": "16", "SLURM_JOB_ID": "42"}
-SRUN = SBATCH | {"SLURM_STEP_NUM_TASKS": "10", "SLURM_STEP_ID": "0"}
+SRUN = SBATCH | {
+    "SLURM_STEP_NUM_TASKS": "10",
+    "SLURM_STEP_ID": "0",
+    "SLURM_STEP_NODELIST": "n[1-2]",
+}
+PMI2 = SRUN | {"PMI_RANK": "0", "PMI_SIZE": "10", "PMI_JOBID": "42.0"}
+MASTER = {"MASTER_ADDR": "master", "MASTER_PORT": "29500"}
 SALLOC = SBATCH | {"SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_ID": "4294967290"}
 
 
-def place(variables, rendezvous=None, rank=None, size=None):
+@contextlib.contextmanager
+def launched_with(variables):
     token = environment.set(variables)
     try:
-        return find_launch(rendezvous, rank, size)
+        yield
     finally:
         environment.reset(token)
+
+
+def place(variables, rendezvous=None, rank=None, size=None):
+    with launched_with(variables):
+        return find_launch(rendezvous, rank, size)
 
 
 @pytest.mark.parametrize(
@@ -43,12 +68,15 @@ def place(variables, rendezvous=None, rank=None, size=None):
         (SRUN | HYDRA | OPEN_MPI | TORCHRUN, (3, 4, "run")),
         (SRUN | HYDRA | OPEN_MPI, (5, 6, "space")),
         (SRUN | HYDRA, (7, 8, "")),
-        (SRUN, (0, 10, "42")),
+        (SRUN, (0, 10, "42.0")),
+        (PMI2, (0, 10, "42.0")),
+        (SRUN | {"WORLD_SIZE": "10"}, (0, 10, "42.0")),
+        (SRUN | {"WORLD_SIZE": "10", "RANK": "0"}, (0, 10, "42.0")),
     ],
 )
 def test_the_innermost_launcher_gives_rank_size_and_job(variables, expected):
-    placement = place(variables | MEET)
-    assert (placement.rank, placement.size, placement.job) == expected
+    launch = place(variables | MEET)
+    assert (launch.rank, launch.size, launch.job) == expected
 
 
 def test_torchrun_inside_a_slurm_job():
@@ -57,9 +85,9 @@ def test_torchrun_inside_a_slurm_job():
 
 def test_arguments_come_before_any_variable_even_a_bad_one():
     bad = {"TRIO_COLLECTIVE_RANK": "x", "TRIO_COLLECTIVE_RENDEZVOUS": "x", "MASTER_PORT": "x"}
-    placement = place(TORCHRUN | bad, "there:1", 8, 9)
-    assert (placement.rank, placement.size, placement.job) == (8, 9, "")
-    assert (placement.rendezvous, placement.store) == (Address("there", 1), None)
+    launch = place(TORCHRUN | bad, "there:1", 8, 9)
+    assert (launch.rank, launch.size, launch.job) == (8, 9, "")
+    assert (launch.rendezvous, launch.master) == (Address("there", 1), None)
 
 
 def test_what_is_left_out_comes_from_the_launcher():
@@ -69,12 +97,11 @@ def test_what_is_left_out_comes_from_the_launcher():
 
 
 def test_torchrun_gives_its_store_unless_there_is_a_rendezvous():
-    placement = place(TORCHRUN)
-    assert (placement.rendezvous, placement.store) == (None, Address("master", 29500))
-    assert placement.store_is_agents
-    assert not place(TORCHRUN | {"TORCHELASTIC_USE_AGENT_STORE": "False"}).store_is_agents
-    assert place(TORCHRUN | {"MASTER_ADDR": "::1"}).store == Address("::1", 29500)
-    assert place(TORCHRUN | MEET).store is None
+    launch = place(TORCHRUN)
+    assert (launch.rendezvous, launch.master) == (None, Address("master", 29500))
+    assert launch.agent_serves
+    assert place(TORCHRUN | {"MASTER_ADDR": "::1"}).master == Address("::1", 29500)
+    assert place(TORCHRUN | MEET).master is None
 
 
 def test_variables_as_people_type_them():
@@ -82,21 +109,130 @@ def test_variables_as_people_type_them():
         "TRIO_COLLECTIVE_RANK": " 01 ",
         "TRIO_COLLECTIVE_SIZE": "2\n",
         "TRIO_COLLECTIVE_RENDEZVOUS": " TCP://NODE0:29400 ",
-        "TRIO_COLLECTIVE_SECRET": "Sesame\n",
     }
-    assert place(typed) == place(OURS | MEET | {"TRIO_COLLECTIVE_SECRET": "Sesame"})
+    assert place(typed) == place(OURS | MEET)
     assert place(dict.fromkeys(typed, " ") | TORCHRUN) == place(TORCHRUN)
 
 
-def test_the_secret_is_read_but_not_shown():
-    placement = place(TORCHRUN | {"TRIO_COLLECTIVE_SECRET": "sesame"})
-    assert placement.secret == "sesame"
-    assert "sesame" not in repr(placement)
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [
+        ("node7", "node7"),
+        ("b,a", "b"),
+        ("gpu[08-11,20],cpu1", "gpu08"),
+        ("cpu1,gpu[08-11,20]", "cpu1"),
+        ("rack[3,5]n[07-09]-ib", "rack3n07-ib"),
+    ],
+)
+def test_a_slurm_step_meets_on_its_first_node(nodes, first):
+    assert place(SRUN | {"SLURM_STEP_NODELIST": nodes}).rendezvous.host == first
+
+
+def test_steps_of_neighbouring_jobs_have_ports_of_their_own_below_the_kernels():
+    ports = {
+        place(SRUN | {"SLURM_JOB_ID": str(job), "SLURM_STEP_ID": str(step)}).rendezvous.port
+        for job in range(9_000_000, 9_000_050)
+        for step in range(50)
+    }
+    assert len(ports) == 50 * 50
+    assert all(1024 <= port < 29400 for port in ports)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [PMI2, SRUN | MASTER, SRUN | MASTER | {"WORLD_SIZE": "10"}],
+    ids=["pmi2", "torch's address", "torch's size"],
+)
+def test_a_slurm_step_is_itself_whatever_else_its_script_exports(variables):
+    assert place(variables) == place(SRUN)
+
+
+def test_slurms_numbers_as_arguments_get_the_steps_address_and_identity():
+    launch = place(SRUN, rank=0, size=10)
+    assert (launch.rendezvous, launch.job) == (place(SRUN).rendezvous, "42.0")
+    with pytest.raises(ValueError, match="there is no address"):
+        place(SRUN, rank=1, size=10)
+
+
+def test_an_address_that_is_set_goes_before_the_steps():
+    assert place(SRUN | MEET).rendezvous == Address("node0", 29400)
+
+
+@seeds(3)
+async def test_two_steps_of_one_job_on_the_same_nodes_meet_only_themselves():
+    def task(step, rank):
+        own = {"SLURM_STEP_ID": step, "SLURM_PROCID": rank, "SLURM_STEP_NUM_TASKS": "2"}
+        variables = SRUN | own | {"SLURM_STEP_NODELIST": "rank[0-2]"}
+        return member(by_rendezvous, None, None, at=None, variables=variables)
+
+    leaders, of_step_1, of_step_0 = await run_hosts(
+        lambda: on_one_host([task("0", "0"), task("1", "0")]), task("1", "1"), task("0", "1")
+    )
+    assert_formed([leaders[0], of_step_0], hosts=[0, 2])
+    assert_formed([leaders[1], of_step_1], hosts=[0, 1])
+
+
+@seeds(1)
+async def test_without_torch_the_ranks_meet_at_master_addr_itself(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    variables = dict(zip(MASTER, RENDEZVOUS.split(":"), strict=True))
+    assert_formed(await run_hosts(*members(by_rendezvous, 3, at=None, variables=variables)))
+
+
+def test_placement_needs_a_launcher_but_no_address():
+    with launched_with(HYDRA):
+        assert placement() == Placement(rank=7, size=8)
+    with launched_with({}), pytest.raises(ValueError, match="no launcher started it"):
+        placement()
+
+
+async def test_placement_in_a_cluster_is_each_ranks_own():
+    async def main():
+        return placement()
+
+    async with open_cluster(3) as cluster:
+        cluster.start(main)
+        assert await values_of(cluster) == [Placement(rank, 3) for rank in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("variables", "arguments", "ending"),
+    [
+        (SRUN | {"SLURM_STEP_NUM_TASKS": "1"}, {}, " (launcher: Slurm)"),
+        (TORCHRUN | {"RANK": "0", "WORLD_SIZE": "1"}, {}, " (launcher: torchrun)"),
+        (TORCHRUN, {"rank": 0, "size": 1}, ""),
+    ],
+)
+async def test_the_log_says_which_launcher_was_found(variables, arguments, ending, caplog):
+    caplog.set_level(logging.INFO, "trio_collective")
+    with launched_with(variables):
+        async with join_mesh(**arguments):
+            assert caplog.messages == [f"rank 0 of 1 is connected{ending}"]
+
+
+@seeds(1)
+async def test_the_rust_wire_does_without_a_launchers_secret_but_refuses_the_users():
+    def join_with(variables):
+        settings = Settings(wire=Wire.TS_COLLECTIVE)
+        return run_hosts(*members(by_rendezvous, 2, settings=settings, variables=variables))
+
+    users = {"TRIO_COLLECTIVE_SECRET": "mine"}
+    with launched_with({}):
+        unasked = secret_variables("made up")
+    with launched_with(unasked):
+        nested = secret_variables("made up again")
+    with launched_with(users):
+        replacing = secret_variables("made up")
+    for variables in (unasked, nested):
+        assert_formed(await join_with(variables))
+    for variables in (users, replacing, unasked | users):
+        with pytest.raises(ValueError, match=r"TRIO_COLLECTIVE_SECRET is set, but Wire\.TS_COLL"):
+            await join_with(variables)
 
 
 def test_a_lone_rank_needs_no_address():
-    placement = place({}, rank=0, size=1)
-    assert (placement.rendezvous, placement.store) == (None, None)
+    launch = place({}, rank=0, size=1)
+    assert (launch.rendezvous, launch.master) == (None, None)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +242,11 @@ def test_a_lone_rank_needs_no_address():
         (SBATCH | MEET, "start the program with srun"),
         (SALLOC | MEET, "start the program with srun"),
         (HYDRA, "mpiexec gives no address .* set TRIO_COLLECTIVE_RENDEZVOUS"),
-        (SRUN | {"MASTER_ADDR": "a", "MASTER_PORT": "1"}, "Slurm gives no address"),
+        (SALLOC | {"SLURM_STEP_ID": "-6"}, "start the program with srun"),
+        (SRUN | {"SLURMD_NODENAME": "n2"}, "rank 0 is on n2, .* first node, n1: set TRIO_COLL"),
+        (SRUN | {"SLURM_STEP_NODELIST": "n[1"}, "first node in SLURM_STEP_NODELIST"),
+        (SRUN | {"WORLD_SIZE": "3"}, "WORLD_SIZE is set but RANK is not"),
+        (SRUN | OPEN_MPI, "Open MPI gives no address"),
         (TORCHRUN | {"MASTER_ADDR": ""}, "set TRIO_COLLECTIVE_RENDEZVOUS"),
         (SRUN | {"RANK": "1"}, "RANK is set but WORLD_SIZE is not"),
         (TORCHRUN | {"TRIO_COLLECTIVE_SIZE": "4"}, "but TRIO_COLLECTIVE_RANK is not"),
@@ -130,9 +270,9 @@ def test_a_bad_environment_is_refused_by_name(variables, message):
 @pytest.mark.parametrize(
     ("arguments", "kind", "message"),
     [
-        (("a:1", "0", 2), TypeError, "rank must be an int, not str"),
-        (("a:1", True, 2), TypeError, "rank must be an int, not bool"),
-        (("a:1", 0, 2.0), TypeError, "size must be an int, not float"),
+        (("a:1", "0", 2), TypeError, "rank must be an int, not '0'"),
+        (("a:1", True, 2), TypeError, "rank must be an int, not True"),
+        (("a:1", 0, 2.0), TypeError, "size must be an int, not 2.0"),
         ((("a", 1), 0, 2), TypeError, "rendezvous must be a string"),
         (("a:1", 2, 2), ValueError, "rank is 2, but must be from 0 to 1"),
         (("a:1", 0, None), ValueError, "cannot tell this process's size"),
@@ -142,76 +282,3 @@ def test_a_bad_environment_is_refused_by_name(variables, message):
 def test_a_bad_argument_is_refused_by_name(arguments, kind, message):
     with pytest.raises(kind, match=message):
         place({}, *arguments)
-
-
-async def test_a_store_without_torch_says_what_to_set(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(ImportError, match="set TRIO_COLLECTIVE_RENDEZVOUS"):
-        await MasterKey(Address("127.0.0.1", 1), "").read()
-
-
-needs_torch = pytest.mark.skipif(
-    importlib.util.find_spec("torch") is None, reason="torch is not installed"
-)
-
-
-@needs_torch
-async def test_a_store_that_is_not_there_is_a_silent_oserror(capfd):
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        with pytest.raises(OSError, match=r"cannot reach torch's store at 127\.0\.0\.1"):
-            await MasterKey(Address(*deaf.getsockname()), "").read()
-    assert capfd.readouterr() == ("", "")
-
-
-# In a process of its own, to keep torch and its threads out of this one.
-USE_A_STORE = """
-import socket, trio
-from torch.distributed import TCPStore
-from trio_collective._connect.address import Address
-from trio_collective._connect.stores import MasterKey
-
-async def main():
-    listener = socket.create_server(("127.0.0.1", 0))
-    address = Address(*listener.getsockname())
-    server = TCPStore(address.host, address.port, is_master=True, wait_for_workers=False,
-                      master_listen_fd=listener.detach())
-    writer, reader, other = (MasterKey(address, name) for name in ("a", "a", "b"))
-    print(await reader.read())
-    for value in ("first", "second"):
-        await writer.publish(value)
-        print(await reader.read(), await other.read())
-    writer.close()
-    del server
-    try:
-        await reader.read()
-    except OSError:
-        print("gone")
-
-    with trio.socket.socket() as mute:
-        await mute.bind(("127.0.0.1", 0))
-        mute.listen()
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(MasterKey(Address(*mute.getsockname()), "").read)
-            (await mute.accept())[0].close()
-            held, _ = await mute.accept()
-            await held.recv(1)
-            nursery.cancel_scope.cancel()
-        print("cancelled")
-        return held.detach()
-
-trio.run(main)
-"""
-
-
-@needs_torch
-async def test_a_store_keeps_one_value_per_name_and_prints_nothing():
-    result = await trio.run_process(
-        [sys.executable, "-c", USE_A_STORE],
-        stdin=subprocess.DEVNULL,
-        capture_stdout=True,
-        capture_stderr=True,
-        check=False,
-    )
-    assert (result.returncode, result.stderr) == (0, b"")
-    assert result.stdout == b"None\nfirst None\nsecond None\ngone\ncancelled\n"

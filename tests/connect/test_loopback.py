@@ -22,7 +22,7 @@ from trio_collective import (
     open_mesh,
 )
 
-from .support import CancelAtStep, reserved
+from .support import CancelAtStep, DictStore, reserved
 
 
 async def openings(way, address, size, **options):
@@ -176,3 +176,20 @@ def test_running_out_of_descriptors_names_the_limit(way, spare):
         done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, "")
     assert "the limit, RLIMIT_NOFILE, is 40" in done.stdout.splitlines()[0]
+
+
+@both_ways
+@pytest.mark.parametrize("lacking", ["Python", "the kernel"])
+async def test_no_socket_option_is_needed_to_connect(way, lacking, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOPROTOOPT, "Protocol not available")
+
+    if lacking == "Python":
+        for name in ("SO_REUSEADDR", "IPPROTO_IPV6", "IPV6_V6ONLY"):
+            monkeypatch.delattr(socket, name)
+    else:
+        monkeypatch.setattr(socket.socket, "setsockopt", refuse)
+    if way == "open_mesh":
+        await assert_forms(await openings(way, "127.0.0.1:0", 3))
+    else:
+        await assert_forms(await openings(way, None, 3, store=DictStore(), bind="127.0.0.1"))

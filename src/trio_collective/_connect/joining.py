@@ -24,6 +24,7 @@ from .launchers import Launch
 from .listener import (
     NOT_LOCAL,
     Sockets,
+    close_all,
     host_of,
     listen,
     listen_at,
@@ -35,7 +36,7 @@ from .rendezvous import Rendezvous
 from .stores import Invitation, MasterKey, Store, StoreKey
 
 _WHO: Final = "the rendezvous"
-#: The ports at which this run serves ranks, each with its mesh's name and an event for its end.
+#: The rendezvous that this run serves, each with its mesh's name and an event for its end.
 _serving: Final = trio.lowlevel.RunVar[dict[Address, tuple[str, trio.Event]]]("serving")
 
 
@@ -83,7 +84,7 @@ class _Role:
             self._key = MasterKey(request.launch.master, request.name)
 
     def close(self) -> None:
-        _close_all(self._sockets)
+        close_all(self._sockets)
         if self._key is not None:
             self._key.close()
 
@@ -93,13 +94,12 @@ class _Role:
         Debian maps a machine's own name to 127.0.1.1, and torchrun's first node may be told that
         the master is localhost.
         """
-        by_name = not is_literal(host) and not is_own_machine(host)
-        return is_own_machine(resolved) and (by_name or self._launch.spans_hosts)
+        return is_own_machine(resolved) and (not is_own_machine(host) or self._launch.spans_hosts)
 
     async def _listen_near(self, local_host: str, *, everywhere: bool) -> Address:
         """Listen on the interface that has `local_host`; return what to advertise."""
         bind, advertise = self._request.bind, self._request.advertise
-        _close_all(self._sockets)
+        close_all(self._sockets)
         # Nothing could forward an advertised port to one that is chosen at random.
         port = advertise.port if advertise is not None else 0
         if bind is not None:
@@ -127,7 +127,6 @@ class _Leader(_Role):
                     await stack.enter_async_context(self._take_turn(launch.rendezvous))
                     await self._listen_at(launch.rendezvous, self._request.bind, self._sockets)
                 elif isinstance(self._key, MasterKey) and not launch.agent_serves:
-                    await stack.enter_async_context(self._take_turn(self._key.address))
                     await self._serve_store(self._key)
                 if self._key is not None:
                     await self._publish(self._key)
@@ -195,7 +194,9 @@ class _Leader(_Role):
                     raise
         if sockets:
             return
-        foreign = f"{address}, which is not an address of its machine, {self._attempt.hello().host}"
+        own = self._attempt.hello().host
+        foreign = f"{address}, which is not an address of its own machine, {own}"
+        self._attempt.note("foreign", f"rank 0 is looked for at {foreign}")
         if is_literal(address.host):
             raise OSError(
                 errno.EADDRNOTAVAIL,
@@ -203,20 +204,15 @@ class _Leader(_Role):
                 "forwarded here, pass bind=",
             )
         # The name may be that of a load balancer, or mean something else on other machines.
-        self._attempt.note("foreign", f"rank 0 waits to be dialled at {foreign}")
         sockets.append(await listen_everywhere(address.port))
 
     async def _serve_store(self, key: MasterKey) -> None:
         """Serve the store at MASTER_ADDR, as `init_process_group` would, unless that has."""
-        sockets: Sockets = []
         try:
-            await self._listen_at(key.address, None, sockets)
-            await key.serve(sockets)
+            await key.serve(lambda sockets: self._listen_at(key.address, None, sockets))
         except OSError as error:
             if error.errno not in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
                 raise
-        finally:
-            _close_all(sockets)
 
     async def _publish(self, key: StoreKey) -> None:
         attempt, secret = self._attempt, ""
@@ -241,8 +237,7 @@ class _Leader(_Role):
         """Listen on the interface by which the store is reached."""
         assert key.address is not None
         local_host = await route_to(*(await self._resolve_patiently(key.address))[0])
-        host = key.address.host
-        everywhere = is_wildcard(host) or self._known_otherwise(host, local_host)
+        everywhere = self._known_otherwise(key.address.host, local_host)
         return await self._listen_near(local_host, everywhere=everywhere)
 
     async def _listen_by_name(self, host: str) -> Address:
@@ -350,8 +345,3 @@ class _Follower(_Role):
                 pass
             if isinstance(answer, Failure) and answer.causes:
                 obey(self._engine, answer, 0)
-
-
-def _close_all(sockets: Sockets) -> None:
-    while sockets:
-        sockets.pop().close()

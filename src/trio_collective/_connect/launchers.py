@@ -18,8 +18,6 @@ from .variables import (
     read_number,
     read_variable,
 )
-from .variables import SECRET_VARIABLE as SECRET_VARIABLE
-from .variables import environment as environment
 
 
 @attrs.frozen

@@ -92,6 +92,11 @@ async def route_to(family: int, target: Any) -> str:
         return host_of(probe.getsockname())
 
 
+def close_all(sockets: Sockets) -> None:
+    while sockets:
+        sockets.pop().close()
+
+
 def host_of(target: Any) -> str:
     """The host in a socket address, as the other side would write it."""
     return str(target[0]).removeprefix("::ffff:") if "." in target[0] else str(target[0])

@@ -1,8 +1,8 @@
 """One key in a store of torch's, through which rank 0 says where it listens."""
 
 import importlib.util
-import socket
-from collections.abc import Callable
+import os
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from typing import Any, Final, Protocol, TypeVar
 
@@ -11,7 +11,7 @@ import trio
 
 from .._text import printable
 from .address import Address, parse_address
-from .listener import Sockets
+from .listener import Sockets, close_all
 from .variables import RENDEZVOUS_VARIABLE
 
 T = TypeVar("T")
@@ -91,6 +91,18 @@ class StoreKey:
         return await _in_thread(lambda: operation(store), "the store")
 
 
+@attrs.define(eq=False)
+class _Server:
+    """A store that rank 0 serves. Meshes that are joined at once share it."""
+
+    store: Any = None
+    users: int = 0
+    starting: trio.Lock = attrs.Factory(trio.Lock)
+
+
+_servers: Final = trio.lowlevel.RunVar[dict[Address, _Server]]("servers")
+
+
 class MasterKey(StoreKey):
     """The same, in the store at MASTER_ADDR. After a failure, the next call connects afresh.
 
@@ -102,28 +114,43 @@ class MasterKey(StoreKey):
     def __init__(self, address: Address, name: str) -> None:
         super().__init__(None, name)
         self.address = address
-        self._server: Any = None
+        self._server: _Server | None = None
 
-    async def serve(self, sockets: Sockets) -> None:
-        """Serve the store on the first of these listening sockets, until `close`."""
-        descriptor = sockets.pop(0).detach()
-        # As torch's own is made, so that an `init_process_group` in another thread can share it.
-        options = {"is_master": True, "multi_tenant": True, "master_listen_fd": descriptor}
-        listener = socket.socket(fileno=descriptor)
-        listener.setblocking(True)
+    async def serve(self, listen: Callable[[Sockets], Awaitable[None]]) -> None:
+        """Serve the store until `close`, on the first socket that `listen` adds to its list.
 
-        def start() -> Any:
-            with listener:
-                make = _import_tcp_store()
-                listener.detach()
-            return self._open(make, **options)
-
-        # Not abandoned, or the port could still be taken when the caller tries again.
-        with trio.CancelScope(shield=True):
-            self._server = await _in_thread(start, f"torch's store at {self.address}")
+        Raises:
+            OSError: from `listen`, as when something else serves that port.
+        """
+        servers = _servers.get({})
+        _servers.set(servers)
+        server = self._server = servers.setdefault(self.address, _Server())
+        server.users += 1
+        async with server.starting:
+            if server.store is not None:
+                return
+            what, sockets = f"torch's store at {self.address}", Sockets()
+            make = await _in_thread(_import_tcp_store, what)
+            try:
+                await listen(sockets)
+                descriptor = sockets.pop(0).detach()
+            finally:
+                close_all(sockets)
+            os.set_blocking(descriptor, True)
+            # As torch's own is made, so that `init_process_group` in another thread can share it.
+            options = {"is_master": True, "multi_tenant": True, "master_listen_fd": descriptor}
+            # Not abandoned, or the port could still be taken when the caller tries again.
+            with trio.CancelScope(shield=True):
+                server.store = await _in_thread(lambda: self._open(make, **options), what)
 
     def close(self) -> None:
-        self._store = self._server = None
+        super().close()
+        server, self._server = self._server, None
+        if server is not None:
+            server.users -= 1
+            if not server.users:
+                server.store = None
+                del _servers.get()[self.address]
 
     async def _call(self, operation: Callable[[Store], T]) -> T:
         # Put back only on success, so that no later call shares it with an abandoned thread.
