@@ -4,7 +4,7 @@ from ._api.group import Group
 from ._api.mailbox import Mailbox, Message
 from ._api.mesh import Mesh
 from ._api.reduce import Reduce
-from ._api.statistics import LaneStatistics, MeshStatistics, PeerStatistics
+from ._api.statistics import LaneStatistics, MeshStatistics, PeerStatistics, WaitStatistics
 from ._codecs import Codec, Pickle
 from ._connect.launchers import Placement, placement
 from ._connect.listener import Listener
@@ -61,6 +61,7 @@ __all__ = [
     "Settings",
     "Tag",
     "TransportError",
+    "WaitStatistics",
     "Wire",
     "causes",
     "join_mesh",

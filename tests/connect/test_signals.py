@@ -13,13 +13,14 @@ import pytest
 import trio
 
 from trio_collective import CollectiveErrorGroup, Listener, Settings, join_mesh, open_mesh
+from trio_collective._engine.interrupts import protected_context
 
 from .support import reserved
 
 SETTINGS = Settings(secret="hush")
 
 
-@contextlib.asynccontextmanager
+@protected_context
 async def by_listener(address, rank, size, **options):
     host, _, port = address.rpartition(":")
     listener = await Listener.bind(host, int(port) * (rank == 0))
@@ -106,7 +107,7 @@ def test_ctrl_c_at_any_moment_of_joining_is_a_keyboard_interrupt_that_leaves_not
     stride = int(os.environ.get("CTRL_C_STRIDE", 499))
     with reserved() as address:
         before = os.listdir("/proc/self/fd")
-        for step in itertools.count(200, stride):
+        for step in itertools.count(0, stride):
             with other_ranks(opener, address, set(range(size)) - {rank}, size):
                 interrupted = join_with_ctrl_c_at(step, opener, address, rank, size)
             assert os.listdir("/proc/self/fd") == before, step

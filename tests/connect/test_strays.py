@@ -6,10 +6,8 @@ import pytest
 import trio
 
 from trio_collective import ConnectTimeout, Settings, Wire
-from trio_collective._connect.attempt import HANDSHAKE_TIME, SPARE_HANDSHAKES
 from trio_collective._connect.conversation import Conversation, HungUp
 from trio_collective._wire.hello import Hello, Register, RollCall, Table
-from trio_collective._wire.limits import MAX_HANDSHAKE
 
 from .support import (
     PORT,
@@ -24,6 +22,9 @@ from .support import (
     run_hosts,
     seeds,
 )
+
+# As docs/limits.md has them.
+HANDSHAKE_TIME, SPARE_HANDSHAKES, MAX_HANDSHAKE = 10, 64, 2 * 2**20
 
 HTTP = b"GET /healthz HTTP/1.1\r\nHost: rank0\r\n\r\n"
 

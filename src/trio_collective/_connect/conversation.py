@@ -12,8 +12,7 @@ from typing import Final
 import trio
 
 from .._errors import HandshakeError
-from .._links.kernel import NO_SIGNAL
-from .._links.streams import close_now
+from .._links.streams import close_now, send_all
 from .._wire import hello, ts
 from .._wire.hello import Greeting, Handshake
 from .._wire.limits import WireError
@@ -47,13 +46,12 @@ class _Transport(trio.abc.Stream):
 
     def __init__(self, stream: trio.SocketStream) -> None:
         self.stream = stream
-        self.write_error: OSError | None = None
+        self.write_error: trio.BrokenResourceError | None = None
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         try:
-            while data:
-                data = data[await self.stream.socket.send(data, NO_SIGNAL) :]
-        except OSError as error:
+            await send_all(self.stream, data)
+        except trio.BrokenResourceError as error:
             self.write_error = self.write_error or error
 
     async def wait_send_all_might_not_block(self) -> None:
@@ -84,7 +82,6 @@ class Conversation:
         self.handed_over = False
         #: Set to have it outlive the task that accepted it.
         self.kept = False
-        self.began = trio.current_time()
         #: The seconds that the quickest answer took, and when the present one was asked for.
         self.round_trip, self._wrote_at = math.inf, -math.inf
         #: Whether TLS of our own is up.
@@ -147,7 +144,7 @@ class Conversation:
                 with trio.CancelScope(shield=self._encrypted and len(data) <= _SURE_TO_FIT):
                     await self._stream.send_all(data)
             if self._transport is not None and self._transport.write_error is not None:
-                raise trio.BrokenResourceError from self._transport.write_error
+                raise self._transport.write_error
         self._restart_timer()
 
     def _restart_timer(self) -> None:

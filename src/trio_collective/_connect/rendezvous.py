@@ -23,7 +23,7 @@ from .attempt import Attempt
 from .conversation import Conversation, HungUp, Stranger
 from .forming import claimant, dialable, dispute, refuse
 
-#: Seconds, beyond what its handshake took, in which a rank must answer or lose its place.
+#: Seconds, beyond a round trip, in which a registered rank must answer or lose its place.
 _STALE_AFTER: Final = 2.0
 
 
@@ -33,8 +33,6 @@ class _Entry:
     claim: Register
     #: Equal for ranks that called from one machine.
     machine: str
-    #: How long its handshake took, which is more than a round trip.
-    slowness: float
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
     unanswered: int = 0
     #: Whether it has been asked since the last rank arrived.
@@ -190,7 +188,7 @@ class Rendezvous:
         own, rank, wire = self._attempt.hello(), claim.hello.rank, self._engine.settings.wire
         here, there = conversation.hosts()
         machine = "" if there == here or is_own_machine(there) else there
-        entry = _Entry(conversation, claim, machine, trio.current_time() - conversation.began)
+        entry = _Entry(conversation, claim, machine)
         if claim.wire != wire.name:
             reason = f"{claimant(claim.hello)} speaks Wire.{claim.wire}, and rank 0 {wire}"
             await refuse(conversation, reason)
@@ -215,7 +213,7 @@ class Rendezvous:
         await self._attend(entry)
 
     async def _is_alive(self, entry: _Entry) -> bool:
-        with trio.move_on_after(_STALE_AFTER + entry.slowness):
+        with trio.move_on_after(_STALE_AFTER + entry.conversation.round_trip):
             await self._call(entry)
             await self._wait(lambda: not entry.unanswered or entry.scope.cancel_called)
         return not entry.unanswered and not entry.scope.cancel_called
