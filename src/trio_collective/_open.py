@@ -33,6 +33,7 @@ from ._links.kernel import is_tcp
 from ._links.streams import guard
 from ._settings import Settings, Wire
 from ._text import name_ranks
+from ._trace.recording import recorded
 from ._wire.limits import MAX_RANKS
 
 _logger = logging.getLogger("trio_collective")
@@ -220,7 +221,7 @@ async def _open(
     """`exposed` says that only the settings can keep strangers out."""
     strangers_can_join = exposed and settings.secret is None and settings.tls is None
     check_trust(settings.codec, strangers_can_join=strangers_can_join)
-    async with open_engine(rank, size, settings, connect) as engine:
+    async with recorded(open_engine(rank, size, settings, connect)) as engine:
         found = "" if launcher is None else f" (launcher: {launcher})"
         _logger.info("rank %d of %d is connected%s", rank, size, found)
         yield Mesh(engine, strangers_can_join=strangers_can_join)
