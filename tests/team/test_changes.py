@@ -1,0 +1,227 @@
+"""Members die, restart, leave and join, and links are cut. The team carries on."""
+
+import logging
+
+import pytest
+import trio
+
+from trio_collective import NoQuorum, Settings
+
+from ..testing.hosts import point_name
+from .support import LIVENESS, only_cause, open_crew
+
+
+async def test_the_voters_found_the_team_in_their_listed_order(autojump_clock):
+    async with open_crew(3) as crew:
+        crew.voters = order = crew.addresses(2, 0, 1)
+        crew.start(0, 1)
+        await trio.sleep(20)
+        assert not crew.generations
+        crew.start(2)
+        first = await crew.together(0, 1, 2, within=1)
+        assert (first.number, first.members, first.joined, first.left) == (1, order, order, ())
+        await trio.sleep(0.95)
+        assert await crew.stop(1) == [10, 10, 10]
+
+
+@pytest.mark.parametrize("victim", range(3))
+async def test_any_member_may_die_and_come_back(victim, autojump_clock):
+    survivors = [host for host in range(3) if host != victim]
+    async with open_crew(3) as crew:
+        crew.start(0, 1, 2)
+        await crew.together(0, 1, 2)
+        await trio.sleep(0.95)
+        crew.cluster.crash(victim)
+        second = await crew.together(*survivors, within=0.1)
+        assert (second.number, second.joined, second.left) == (2, (), crew.addresses(victim))
+        assert crew.states[survivors[0]] == [0, 10]
+
+        crew.restart(victim)
+        third = await crew.together(0, 1, 2, within=0.1)
+        assert third.members == crew.addresses(*survivors, victim)
+        assert crew.generations[victim][-1].joined == third.joined == crew.addresses(victim)
+        assert crew.states[victim][-1] == crew.states[survivors[0]][-1] >= 10
+        assert len(set(await crew.stop(victim))) == 1
+
+
+async def test_a_restarted_voter_votes_again_so_that_all_can_restart_in_turn(autojump_clock):
+    async with open_crew(3) as crew:
+        crew.start(0, 1, 2)
+        await crew.together(0, 1, 2)
+        await trio.sleep(1)
+        for host in (0, 1, 2, 0):
+            crew.restart(host)
+            await trio.sleep(1)
+            last = await crew.together(0, 1, 2)
+        assert last.number > 4
+        assert min(await crew.stop(0)) >= 45
+
+
+@pytest.mark.parametrize("leaver", range(2))
+async def test_either_of_two_may_leave(leaver, autojump_clock):
+    async with open_crew(2) as crew:
+        crew.start(0, 1)
+        await crew.together(0, 1)
+        crew.teams[leaver].leave()
+        alone = await crew.together(1 - leaver, within=0.2)
+        assert alone.left == crew.addresses(leaver)
+        assert not crew.teams[1 - leaver].stop_requested
+        await crew.stop(1 - leaver)
+    assert len(crew.generations[leaver]) == 1
+
+
+async def test_all_may_leave_at_once(autojump_clock):
+    async with open_crew(3, 1) as crew:
+        crew.start(0, 1, 2, 3)
+        await crew.together(0, 1, 2, 3)
+        for team in crew.teams.values():
+            team.leave()
+        assert await crew.errors(within=0.5) == dict.fromkeys(range(4))
+
+
+async def test_a_leaver_hands_the_state_to_a_voter_that_has_only_just_come(autojump_clock):
+    async def linger(team, mesh):
+        await mesh.wait_stop_requested()
+        team.save(42)
+        await trio.sleep(1)
+
+    async with open_crew(2) as crew:
+        crew.start(0, 1, body=linger)
+        await crew.together(0, 1)
+        crew.cluster.crash(1)
+        await crew.together(0)
+        crew.teams[0].leave()
+        crew.restart(1)
+        await crew.together(1)
+        assert crew.states[1] == [0, 42]
+        assert len(crew.generations[0]) == 2
+        await crew.stop(1)
+
+
+async def test_others_join_without_a_vote(autojump_clock):
+    async with open_crew(1, 2) as crew:
+        crew.start(1, 2, timeout=20)
+        await trio.sleep(3)
+        crew.start(0)
+        await crew.together(0, 1, 2)
+        crew.cluster.crash(0)
+        for error in (await crew.errors()).values():
+            cause = only_cause(error, NoQuorum)
+            assert (cause.reached, cause.voters) == ((), crew.voters)
+
+
+async def test_a_planned_change_waits_for_every_body_however_slow(autojump_clock):
+    async def slow(team, mesh):
+        await mesh.wait_stop_requested()
+        await trio.sleep(100 * mesh.rank)
+        team.save(team.state + mesh.rank)
+
+    async with open_crew(2, 1) as crew:
+        crew.start(0, 1, body=slow)
+        await crew.together(0, 1)
+        crew.start(2, body=slow)
+        await crew.together(0, 1, 2, within=101)
+        assert trio.current_time() > 100
+        crew.teams[0].request_stop()
+        assert await crew.errors(within=201) == dict.fromkeys(range(3))
+
+
+@pytest.mark.parametrize("one_way", [False, True])
+async def test_one_cut_link_costs_one_member_and_no_more_generations(one_way, autojump_clock):
+    async with open_crew(4) as crew:
+        crew.start(0, 1, 2, 3, body=lambda team, mesh: mesh.wait_stop_requested())
+        await crew.together(0, 1, 2, 3)
+        crew.network.partition(0, 1, one_way=one_way)
+        smaller = await crew.together(0, 2, 3)
+        await trio.sleep(60)
+        assert await crew.together(0, 2, 3) is smaller
+        crew.network.heal()
+        await crew.together(0, 1, 2, 3)
+        await crew.stop(1)
+
+
+@pytest.mark.parametrize(("size", "stay"), [(5, (2, 3, 4)), (4, (0, 3)), (2, (0,))])
+async def test_a_minority_waits_and_then_takes_the_majoritys_state(size, stay, autojump_clock):
+    wait = [host for host in range(size) if host not in stay]
+    async with open_crew(size) as crew:
+        crew.start(*range(size))
+        await crew.together(*range(size))
+        crew.network.partition(stay, wait)
+        await crew.together(*stay)
+        await trio.sleep(2)
+        assert [len(crew.generations[host]) for host in wait] == [1] * len(wait)
+        crew.network.heal()
+        await crew.together(*range(size))
+        assert min(await crew.stop(0)) >= 20
+
+
+async def test_without_a_quorum_the_error_says_whom_it_lacks_and_why(autojump_clock):
+    async with open_crew(3) as crew:
+        crew.start(0, 1, 2, timeout=20)
+        await crew.together(0, 1, 2)
+        crew.cluster.crash(0)
+        crew.restart(1)
+        cause = only_cause((await crew.errors())[2], NoQuorum)
+    assert (cause.reached, cause.voters) == (crew.addresses(2), crew.voters)
+    assert f"{crew.voters[1]} has restarted" in cause.__notes__[0]
+    assert any(note.startswith(crew.voters[0]) and "refused" in note for note in cause.__notes__)
+
+
+async def test_when_every_voter_has_restarted_the_team_starts_again(autojump_clock):
+    async with open_crew(2, 1) as crew:
+        crew.start(0, 1, 2)
+        await crew.together(0, 1, 2)
+        await trio.sleep(5)
+        crew.restart(0)
+        crew.restart(1)
+        await trio.sleep(0.2)
+        await crew.together(0, 1, 2)
+        assert crew.states[2][-1] < 5
+        assert crew.generations[2][-1].number <= 2
+        await crew.stop(2)
+
+
+async def test_names_may_resolve_late_and_move(autojump_clock):
+    names = ["pod-0:7000", "pod-1:7000", "pod-2:7000"]
+    async with open_crew(4) as crew:
+        for host, name in enumerate(names):
+            crew.start(host, address=name, voters=names)
+        await trio.sleep(10)
+        for host in range(3):
+            point_name(crew.network, f"pod-{host}", host)
+        await crew.together(0, 1, 2, within=1)
+
+        # Its machine goes without a word, and its name follows it only later.
+        crew.network.partition(0, [1, 2])
+        crew.cluster.crash(0)
+        crew.start(3, address=names[0], voters=names)
+        await crew.together(1, 2)
+        point_name(crew.network, "pod-0", 3)
+        assert (await crew.together(1, 2, 3, within=11)).joined == (names[0],)
+        await crew.stop(3)
+
+
+async def test_each_member_logs_a_change_once_with_its_reason(caplog, autojump_clock):
+    caplog.set_level(logging.INFO, "trio_collective")
+    async with open_crew(4) as crew:
+        crew.start(0, 1, 2, 3, settings=Settings(liveness=LIVENESS))
+        await crew.together(0, 1, 2, 3)
+        crew.teams[3].leave()
+        await crew.together(0, 1, 2)
+        crew.cluster.crash(1)
+        await crew.together(0, 2)
+        crew.restart(1)
+        await crew.together(0, 1, 2)
+        crew.network.partition(1, [0, 2])
+        await crew.together(0, 2)
+        crew.cluster.crash(1)
+        await crew.stop(0)
+    zero, one, two, three = crew.voters
+    said = [(r.levelname, r.message) for r in caplog.records if r.message.startswith(zero)]
+    assert [(level, text.removeprefix(f"{zero} is rank 0 of ")) for level, text in said] == [
+        ("INFO", f"4 in generation 1: {zero}, {one}, {two} and {three} came"),
+        ("INFO", f"3 in generation 2: {three} went (it left)"),
+        ("WARNING", f"2 in generation 3: {one} went (its connection closed)"),
+        ("INFO", f"3 in generation 4: {one} came"),
+        ("WARNING", f"2 in generation 5: {one} went (it stopped answering)"),
+    ]
