@@ -29,6 +29,7 @@ from ._errors import (
 from ._open import join_mesh, open_mesh, wrap_streams
 from ._settings import TLS, Settings, Wire
 from ._tag import Tag
+from ._team import join_team
 
 __all__ = [
     "TLS",
@@ -65,6 +66,7 @@ __all__ = [
     "Wire",
     "causes",
     "join_mesh",
+    "join_team",
     "open_mesh",
     "placement",
     "wrap_streams",
