@@ -8,7 +8,10 @@ import statistics
 import sys
 import time
 import tracemalloc
-from pathlib import Path
+
+import trio
+
+from trio_collective import Reduce, join_mesh
 
 from .comparison import micros, print_table
 from .contenders import our_launcher, run_module
@@ -25,8 +28,6 @@ TARGETS = {
 def works(world, dist):
     """By name: our call, gloo's, and how many make a round."""
     import torch
-
-    from trio_collective import Reduce
 
     # Zeros, because they stay finite however often they are summed in place.
     one, row, table = torch.zeros(1), torch.zeros(4 * MiB), torch.zeros(world.size, 4 * MiB)
@@ -62,8 +63,6 @@ def works(world, dist):
 
 async def measure(world, ours, gloos, calls):
     """The median seconds a call of each, until the last rank is done, and our peak allocation."""
-    from trio_collective import Reduce
-
     async def gloo():
         gloos()
 
@@ -87,8 +86,6 @@ async def rank(result_file):
     import torch
     import torch.distributed as dist
 
-    from trio_collective import join_mesh
-
     torch.set_num_threads(1)
     async with join_mesh() as mesh:
         store = f"file://{result_file}.store"
@@ -97,7 +94,7 @@ async def rank(result_file):
         figures = {name: await measure(world, *work) for name, work in works(world, dist).items()}
     dist.destroy_process_group()
     if mesh.rank == 0:
-        Path(result_file).write_text(json.dumps(figures))
+        await trio.Path(result_file).write_text(json.dumps(figures))
 
 
 def main():
@@ -116,8 +113,6 @@ def main():
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        import trio
-
         trio.run(rank, sys.argv[1])
     else:
         main()

@@ -10,7 +10,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from .._codecs.views import Array, Shape, View, result_for, view_of, view_of_out
+from .._codecs.views import Array, Shape, View, result_for, view_of
 from .._engine.call import Call
 from .._engine.channel import Channel
 from .._wire.base import Payload
@@ -67,7 +67,7 @@ def recycle(seat: Seat, parts: dict[int, bytes]) -> None:
 
 async def broadcast(seat: Seat, array: Any, root: int, out: Any, label: Label) -> Any:
     only_out = array is None and out is not None and seat.index != root
-    values = view_of_out(out) if only_out else view_of(array, "array")
+    values = view_of(out, "out") if only_out else view_of(array, "array")
     call = call_on(seat, "broadcast_array", label, values, values.shape, root)
     result = result_for(values, values.shape, out)
     if seat.index == root:
@@ -93,7 +93,7 @@ async def gather(seat: Seat, array: Any, root: int | None, out: Any, label: Labe
 
 async def scatter(seat: Seat, array: Any, root: int, out: Any, label: Label) -> Any:
     if array is None and out is not None and seat.index != root:
-        values = view_of_out(out)
+        values = view_of(out, "out")
         shape = values.shape
     else:
         values = view_of(array, "array")

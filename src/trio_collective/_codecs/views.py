@@ -103,11 +103,10 @@ def _pieces(memory: Array, start: int, block: Array) -> Iterator[tuple[Array, Ar
         start, block = start + taken, block[taken:]
 
 
-def view_of(value: Any, what: str, *, to_write: bool = False) -> View:
+def view_of(value: Any, what: str) -> View:
     """Raises `TypeError` for what is no array of plain elements in this host's memory."""
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        return _view_of_tensor(torch, value, what, to_write)
+    if _is_tensor(value):
+        return _view_of_tensor(value, what)
     memory = value if type(value) is np.ndarray else _as_numpy(value, what)
     element = _numpy_element(memory.dtype)
     if memory.dtype.isbuiltin == 2:
@@ -115,32 +114,38 @@ def view_of(value: Any, what: str, *, to_write: bool = False) -> View:
     return View(value, element, memory)
 
 
-def view_of_out(out: Any) -> View:
-    """Raises `ValueError` too, for an array that cannot take a result."""
-    view = view_of(out, "out", to_write=True)
-    memory = view.memory
-    if not memory.flags.writeable or isinstance(out, np.generic):
-        raise ValueError("out is read-only")
-    steps = zip(memory.strides, memory.shape, strict=True)
-    if not memory.flags.c_contiguous and any(not step and length > 1 for step, length in steps):
-        raise ValueError("out is expanded or broadcast, so its elements share memory")
-    return view
-
-
 def result_for(values: View, shape: Shape, out: Any) -> View:
-    """Where a result of this shape goes: `out`, or else a new array of the kind of `values`."""
+    """Where a result of this shape goes: `out`, or else a new array of the kind of `values`.
+
+    Raises `TypeError` as `view_of` does, and `ValueError` for an array that cannot take it.
+    """
     if out is None:
         return view_of(_empty_like(values, shape), "out")
-    result = view_of_out(out)
+    result = values if out is values.owner else view_of(out, "out")
+    _check_writable(out, result.memory)
     if result.shape != shape or result.element != values.element:
         raise ValueError(f"out is {result}, but the result is {values.element.name}{list(shape)}")
     return result
 
 
+def _check_writable(out: Any, memory: Array) -> None:
+    if _is_tensor(out):
+        if out.requires_grad:
+            raise ValueError("out requires a gradient; to overwrite it, pass its .detach()")
+        if out.is_conj() or out.is_neg():
+            raise ValueError("out is a conjugated or negated view, which cannot be written")
+    if not memory.flags.writeable or isinstance(out, np.generic):
+        raise ValueError("out is read-only")
+    if not memory.flags.c_contiguous:
+        steps = zip(memory.strides, memory.shape, strict=True)
+        if any(not step and length > 1 for step, length in steps):
+            raise ValueError("out is expanded or broadcast, so its elements share memory")
+
+
 def _empty_like(values: View, shape: Shape) -> Any:
-    owner, torch = values.owner, sys.modules.get("torch")
-    if torch is not None and isinstance(owner, torch.Tensor):
-        return torch.empty(shape, dtype=owner.dtype, device="cpu")
+    owner = values.owner
+    if _is_tensor(owner):
+        return sys.modules["torch"].empty(shape, dtype=owner.dtype, device="cpu")
     is_numpy = isinstance(owner, np.ndarray | np.generic)
     return np.empty(shape, owner.dtype if is_numpy else values.memory.dtype)
 
@@ -198,7 +203,13 @@ def _foreign_element(name: str, itemsize: int) -> Element:
     return Element(name, np.dtype(f"<{code}{itemsize}"), "f" if name == "bfloat16" else "")
 
 
-def _view_of_tensor(torch: Any, tensor: Any, what: str, to_write: bool) -> View:
+def _is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _view_of_tensor(tensor: Any, what: str) -> View:
+    torch = sys.modules["torch"]
     if not tensor.is_cpu:
         raise TypeError(f"{what} is a tensor on {tensor.device}; only CPU tensors can be sent")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
@@ -206,14 +217,8 @@ def _view_of_tensor(torch: Any, tensor: Any, what: str, to_write: bool) -> View:
     wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if wraps or not _has_memory(tensor):
         raise TypeError(f"{what} is a {type(tensor).__name__} with no memory of its own")
-    plain = tensor
-    if tensor.requires_grad:
-        if to_write:
-            raise ValueError(f"{what} requires a gradient; to overwrite it, pass its .detach()")
-        plain = tensor.detach()
+    plain = tensor.detach() if tensor.requires_grad else tensor
     if tensor.is_conj() or tensor.is_neg():
-        if to_write:
-            raise ValueError(f"{what} is a conjugated or negated view, which cannot be written")
         plain = plain.resolve_conj().resolve_neg()
     element, stand_in = _tensor_element(tensor.dtype)
     if stand_in is not None:
