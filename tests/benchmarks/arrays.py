@@ -63,6 +63,7 @@ def works(world, dist):
 
 async def measure(world, ours, gloos, calls):
     """The median seconds a call of each, until the last rank is done, and our peak allocation."""
+
     async def gloo():
         gloos()
 
