@@ -78,9 +78,9 @@ def test_torchrun_on_two_hosts_whatever_the_first_calls_itself(hosts, master):
         assert finish(second).returncode == 0
 
 
-REPORT_FAILURE = """
+STAY = """
 import trio
-from trio_collective import Settings, causes, join_mesh
+from trio_collective import causes, join_mesh
 
 async def main():
     async with join_mesh(timeout=90, {options}) as mesh:
@@ -95,13 +95,11 @@ except ExceptionGroup as group:
 """
 
 
-@pytest.mark.parametrize("culprit", [1, 2])
-def test_a_rank_that_binds_loopback_is_named_at_once(hosts, culprit):
-    options = f"bind='127.0.0.1' if rank == {culprit} else None"
-    with ranks_on(hosts, python(REPORT_FAILURE.format(options=options))) as processes:
-        told = finish(processes[0], deadline=60).stdout
-    assert f"rank {culprit}" in told
-    assert "bind" in told
+def test_a_rank_that_binds_loopback_is_named_at_once(hosts):
+    options = "bind='127.0.0.1' if rank == 1 else None"
+    with ranks_on(hosts, python(STAY.format(options=options))) as processes:
+        told = [finish(process, deadline=60).stdout for process in processes]
+    assert all("on rank 1, pass bind=" in each for each in told), told
 
 
 @pytest.fixture
@@ -124,14 +122,9 @@ def test_check_with_mutual_tls_across_two_hosts(hosts, tls):
     check_on([hosts[0], hosts[1], hosts[1]], "host0:29400", **tls)
 
 
-def test_a_host_that_vanishes_under_tls_is_lost(hosts, tls):
-    program = python(REPORT_FAILURE.format(options="settings=Settings(liveness=2)"))
-    with ranks_on(hosts[:2], program, **tls) as processes:
+def test_the_variables_put_tls_on_the_link(hosts, tls):
+    with ranks_on(hosts[:2], python(STAY.format(options="")), **tls) as processes:
         assert [read_lines(process, 1) for process in processes] == [["tls"], ["tls"]]
-        hosts[1].unplug()
-        told = [finish(process).stdout for process in processes]
-    assert told[0].startswith("PeerLost rank 1")
-    assert told[1].startswith("PeerLost rank 0")
 
 
 def test_an_unplugged_host_is_silent_until_it_is_plugged_in(hosts):

@@ -6,7 +6,7 @@ import pytest
 
 from ..cli.support import assert_passed, complete
 from .machines import INSTALLED, open_machines
-from .programs import CHECK, GATHER_HOSTS
+from .programs import CHECK, GATHER_HOSTS, program
 
 VERSIONS = {"4": "mpiexec.openmpi", "5": INSTALLED / "openmpi5/bin/mpiexec"}
 
@@ -49,7 +49,8 @@ def test_without_an_address_it_says_what_to_set(mpiexec):
 
 
 def test_rank_0_says_that_the_address_of_mpiexecs_node_is_not_its_own(mpiexec):
-    command = (*CHECK, "--timeout", "3")
+    # mpiexec ends the others when one fails, so rank 0 must be the first to give up.
+    command = program("trio.run(gather, 0, 1 if socket.gethostname() == 'host1' else 60)")
     result = mpiexec("host1,host2", command, TRIO_COLLECTIVE_RENDEZVOUS="host0:29400")
     assert result.returncode != 0
-    assert "its own" in result.stderr
+    assert "not an address of its own machine" in result.stderr

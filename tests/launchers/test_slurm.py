@@ -1,6 +1,9 @@
 """Real Slurm. No test sets an address, unless its name says so."""
 
+import os
 import re
+import sys
+from pathlib import Path
 from shlex import join, quote
 
 import pytest
@@ -27,6 +30,21 @@ def at_once(first, second):
 
 def assert_told_to_use_srun(result):
     assert re.search("^ValueError: .*srun", result.stdout, re.MULTILINE), result.stdout
+
+
+def test_the_manuals_batch_script(slurm, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/launching.md").read_text()
+    blocks = re.findall(r"^```\w+\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    (tmp_path / "program.py").write_text(next(code for code in blocks if "join_mesh(" in code))
+    (tmp_path / "job").write_text(next(code for code in blocks if "#SBATCH" in code))
+    # sbatch's own --wait looks only every few seconds.
+    submit = 'sbatch --quiet --output=out job && while [ "$(squeue -h)" ]; do sleep 0.2; done'
+    result = slurm.run(
+        *("sh", "-c", f"cd {quote(str(tmp_path))} && {submit} && cat out"),
+        PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    )
+    ranks = re.findall(r"rank (\d) of 8: 28", result.stdout)
+    assert sorted(ranks) == list("01234567"), result
 
 
 def test_two_steps_at_once_each_pass_the_check(slurm):
@@ -103,15 +121,20 @@ def test_a_world_size_without_a_rank_leaves_the_ranks_to_slurm(slurm):
     assert_gathered(result, ["host1", "host2"])
 
 
+def start_rank_0_on_the_second_node(slurm, folder, **variables):
+    (folder / "hosts").write_text("host2\nhost1\n")
+    srun = ("srun", "--distribution=arbitrary", "--ntasks=2", "--kill-on-bad-exit")
+    return slurm.run(*srun, *GATHER_HOSTS, SLURM_HOSTFILE=str(folder / "hosts"), **variables)
+
+
+def test_rank_0_off_the_first_node_asks_for_an_address(slurm, tmp_path):
+    result = start_rank_0_on_the_second_node(slurm, tmp_path)
+    assert re.search("^ValueError: .*TRIO_COLLECTIVE_RENDEZVOUS", result.stderr, re.MULTILINE)
+
+
 def test_an_address_that_is_set_wins(slurm, tmp_path):
-    # Here rank 0 is not on the first node of the step's list.
-    (tmp_path / "hosts").write_text("host2\nhost1\n")
-    result = slurm.run(
-        *("srun", "--distribution=arbitrary", "--ntasks=2", *GATHER_HOSTS),
-        SLURM_HOSTFILE=str(tmp_path / "hosts"),
-        TRIO_COLLECTIVE_RENDEZVOUS="host2:29400",
-    )
-    assert_gathered(result, ["host2", "host1"])
+    address = {"TRIO_COLLECTIVE_RENDEZVOUS": "host2:29400"}
+    assert_gathered(start_rank_0_on_the_second_node(slurm, tmp_path, **address), ["host2", "host1"])
 
 
 @pytest.mark.parametrize("submit", ["sbatch", "srun --ntasks=1 sbatch"])

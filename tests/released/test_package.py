@@ -13,10 +13,16 @@ from .release import WIRE_VERSION
 
 ADD_UP = """
 import trio
-from trio_collective import Reduce, Settings, Wire, causes, join_mesh
+from trio_collective import Listener, Reduce, Settings, Wire, causes, join_mesh, open_mesh
 
 async def main():
-    async with join_mesh(timeout=60, settings=Settings(wire=Wire[sys.argv[1]])) as mesh:
+    if sys.argv[1] == "NATIVE":
+        entry = join_mesh(timeout=60)
+    else:
+        # The rendezvous speaks the native wire, whichever the mesh does.
+        addresses, settings = sys.argv[2:], Settings(wire=Wire.TS_COLLECTIVE)
+        entry = open_mesh(rank, await Listener.bind(addresses[rank]), addresses, settings=settings)
+    async with entry as mesh:
         print(await mesh.world.all_reduce(rank + 1, Reduce.SUM))
 
 try:
@@ -29,15 +35,17 @@ except ExceptionGroup as group:
 @contextlib.contextmanager
 def mixed_pair(as_released, released_rank, wire, **more):
     """Start two ranks, and give the released one and today's."""
-    with reserve_port() as port, contextlib.ExitStack() as stack:
+    with reserve_port() as first, reserve_port() as second, contextlib.ExitStack() as stack:
+        addresses = ["{}:{}".format(*port.getsockname()) for port in (first, second)]
+        command = (*python(ADD_UP), wire, *addresses)
 
         def start(rank, variables):
             place = {
                 "TRIO_COLLECTIVE_RANK": str(rank),
                 "TRIO_COLLECTIVE_SIZE": "2",
-                "TRIO_COLLECTIVE_RENDEZVOUS": "{}:{}".format(*port.getsockname()),
+                "TRIO_COLLECTIVE_RENDEZVOUS": addresses[0],
             }
-            return stack.enter_context(started((*python(ADD_UP), wire), place | variables | more))
+            return stack.enter_context(started(command, place | variables | more))
 
         yield start(released_rank, as_released), start(1 - released_rank, {})
 
