@@ -1,0 +1,219 @@
+"""One process group's mesh: its calls in order, its timeout, and the ways in which it ends.
+
+Invariants:
+- Collectives run one at a time, in the order in which they were made.
+- A call that was queued either completes or fails the group. torch cannot take a call back, so
+  after one was dropped, the next would meet the other ranks' previous one.
+"""
+
+import atexit
+import concurrent.futures
+import math
+import multiprocessing.util
+import os
+import sys
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any, Final
+
+import trio
+from torch.distributed import DistBackendError
+
+from .._api.mesh import Mesh, depart
+from .._driver import Driver
+from .._errors import Abandoned, CollectiveError, CollectiveErrorGroup, PeerFailed, causes
+from .._open import join_mesh
+from .._settings import Settings
+from .._tag import Tag, spell
+from .._text import name_ranks
+from ._collectives import Step
+from ._numbering import Numbering, in_force
+from ._transfers import Transfer, Transfers
+
+Future = concurrent.futures.Future[None]
+
+#: The driver's queue for collectives.
+_LANE: Final = ""
+
+_open_sessions: dict["Session", None] = {}
+
+
+class Session:
+    def __init__(
+        self, store: Any, name: str, numbering: Numbering, timeout: float, settings: Settings | None
+    ) -> None:
+        """Join the group's other members. Raises `DistBackendError` if they cannot be reached."""
+        self.name, self.description, self.timeout, self.settings = name, "", timeout, settings
+        self._numbering, self._process = numbering, os.getpid()
+        #: Why this rank ended the group, where the mesh knows only that an exception was raised.
+        self._cause: CollectiveError | None = None
+        self._timed_out_after: float | None = None
+        #: The running collective's start and timeout, and one timer that serves all in turn.
+        self._started, self._allowed = 0.0, math.inf
+        self._timer, self._due = trio.CancelScope(), math.inf
+        try:
+            self._driver = Driver.open(lambda: self._open_mesh(store))
+        except CollectiveErrorGroup as failure:
+            error = self._describe("could not be formed", causes(failure))
+            raise error from error.__cause__
+        self._driver.submit(self._keep_time, background=True)
+        _close_at_exit(self)
+
+    @asynccontextmanager
+    async def _open_mesh(self, store: Any) -> AsyncIterator[Mesh]:
+        in_force.set(self._numbering)
+        rank, size = self._numbering.index, len(self._numbering.ranks)
+        async with join_mesh(
+            store=store, rank=rank, size=size, timeout=self.timeout, settings=self.settings
+        ) as mesh:
+            self._group = mesh.group(self.name, range(size))
+            self._transfers = Transfers(mesh, self.name)
+            depart(mesh)
+            yield mesh
+
+    # Calls
+
+    def run(self, step: Step, timeout: float) -> None:
+        """Make a collective call, and wait for it."""
+        try:
+            self._driver.run(self._take_turn, step, timeout, lane=_LANE)
+        except (CollectiveErrorGroup, trio.ClosedResourceError):
+            pass
+        except BaseException as interrupt:
+            self.close(interrupt)
+            raise
+        else:
+            return
+        raise self.error()
+
+    def submit(self, step: Step, timeout: float) -> Future:
+        return self._driver.submit(self._take_turn, step, timeout, lane=_LANE)
+
+    def post(self, transfer: Transfer) -> Future:
+        # In the background, since closing must not wait for a partner that may never come.
+        return self._driver.submit(self._carry_out, self._transfers.post(transfer), background=True)
+
+    async def _take_turn(self, step: Step, timeout: float) -> None:
+        self._started, self._allowed = trio.current_time(), timeout
+        if self._started + timeout < self._due:
+            self._timer.deadline = self._due = self._started + timeout
+        try:
+            await self._carry_out(step, self._group)
+        finally:
+            self._allowed = math.inf
+
+    async def _carry_out(self, job: Callable[..., Awaitable[None]], *args: object) -> None:
+        try:
+            return await job(*args)
+        except CollectiveErrorGroup:
+            raise
+        except CollectiveError as cause:
+            self._give_up(cause, self._numbering.error(cause))
+        except Exception as error:
+            self._driver.fail(error)
+        # The lane stays taken until the block has ended.
+        await trio.sleep_forever()
+
+    # Timeouts
+
+    async def _keep_time(self) -> None:
+        """A deadline around each call would turn off the search for deadlocks."""
+        while trio.current_time() < self._started + self._allowed:
+            self._due = self._started + self._allowed
+            with trio.CancelScope(deadline=self._due) as self._timer:
+                await trio.sleep_forever()
+        waits = [wait for wait in self._driver.mesh.statistics().waits if wait.call.sequence]
+        call, ranks = (waits[0].call, waits[0].ranks) if waits else (Tag("call", self.name, 0), ())
+        self._time_out(call, tuple(ranks), self._allowed)
+
+    def time_out_transfer(self, transfer: Transfer) -> None:
+        members = range(len(self._numbering.ranks))
+        others = tuple(member for member in members if member != self._numbering.index)
+        awaited = others if transfer.peer is None else (transfer.peer,)
+        self._time_out(transfer.call(self.name), awaited, self.timeout)
+
+    def _time_out(self, call: Tag, awaited: tuple[int, ...], seconds: float) -> None:
+        cause = Abandoned(self._numbering.index, call, awaited)
+        shown = self._numbering.error(cause)
+        # Of all exceptions, this one leaves the mesh free to find out who really stayed away.
+        error = trio.TooSlowError(
+            f"timed out after {seconds:g} s in {spell(shown.call)}, "
+            f"waiting for {name_ranks(shown.waiting_for)}"
+        )
+        if self._driver.mesh.failure is None:
+            self._timed_out_after = seconds
+        self._give_up(cause, error)
+
+    # Ending
+
+    def _give_up(self, cause: CollectiveError, told_to_peers: Exception) -> None:
+        self._cause = self._cause or cause
+        self._driver.fail(told_to_peers)
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Finish the queued collectives and leave; or with `error`, fail the group at once."""
+        self._driver.leave(error)
+        _open_sessions.pop(self, None)
+
+    def error(self) -> Exception:
+        """What a call raises once the mesh has refused it."""
+        # The mesh may still be asking who is at fault, and telling the others.
+        self.close()
+        failure = self._driver.mesh.failure
+        if failure is None:
+            forked = self._process != os.getpid()
+            fate = "cannot be used in a forked child" if forked else "has been destroyed"
+            return DistBackendError(f"{self._title()} {fate}")
+        found = causes(failure)
+        if self._cause and type(found[0]) is PeerFailed and found[0].rank == self._numbering.index:
+            found = [self._cause]
+        if self._timed_out_after is None or not isinstance(found[0], Abandoned):
+            return self._describe("failed", found)
+        return self._describe(f"timed out after {self._timed_out_after:g} s", found)
+
+    def _describe(self, fate: str, found: list[CollectiveError]) -> Exception:
+        found = [self._numbering.error(cause) for cause in found]
+        # Abandoned ends with advice for those who can cancel a call.
+        lines = [
+            str(cause).rpartition("\n")[0] if isinstance(cause, Abandoned) else str(cause)
+            for cause in found
+        ]
+        error: Exception = DistBackendError(f"{self._title()} {fate}: " + "\n".join(lines))
+        error.__cause__ = CollectiveErrorGroup(f"{self._title()} {fate}", found)
+        return error
+
+    def _title(self) -> str:
+        described = f" ({self.description})" if self.description not in ("", "undefined") else ""
+        return f"process group {self.name!r}{described}"
+
+
+def _close_at_exit(session: Session) -> None:
+    """torch programs often end without `destroy_process_group`, and gloo lets them."""
+    global _hooked_in
+    _open_sessions[session] = None
+    if _hooked_in != os.getpid():
+        _hooked_in = os.getpid()
+        multiprocessing.util.Finalize(None, _close_all_in_child, exitpriority=0)
+
+
+def _close_all() -> None:
+    error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    if isinstance(error, SystemExit) and not error.code:
+        error = None
+    for session in list(_open_sessions):
+        session.close(error)
+
+
+def _close_all_in_child() -> None:
+    """A process that `multiprocessing` has forked runs no `atexit` hook of its parent's."""
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    # The process lives on until the others end, and they may be using a group.
+    if all(thread.daemon for thread in others):
+        _close_all()
+
+
+_hooked_in: int | None = None
+# After the driver's own hook, which would fail the meshes, so that this one runs first.
+atexit.register(_close_all)
+os.register_at_fork(after_in_child=_open_sessions.clear)

@@ -1,0 +1,196 @@
+"""`send` and `recv`, with tags, over one mailbox.
+
+A sender *offers* a tensor, and the receive that matches *accepts* it. So a send ends only once its
+receive has been posted, as on gloo, and only small tensors, which ride in the offer, are ever held
+for a receiver. The rest follow the acceptance in *pieces*.
+
+Invariants:
+- Offers from one rank meet receives in the order in which each were posted. Tasks run in any
+  order, so that order is taken on the caller's thread: offers have serials, receives a queue.
+- There is no reading task. Each transfer that waits reads the mailbox, and handles whatever it
+  finds. So a rank is needed, and its leaving is a failure, only while a transfer waits for it.
+"""
+
+import enum
+import itertools
+import struct
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable
+from typing import Any, Final, NamedTuple
+
+import attrs
+import trio
+
+from .._api.mesh import Mesh
+from .._errors import Desync
+from .._tag import Tag
+from ._tensors import Run
+
+_IN_OFFER_UP_TO: Final = 2**16
+#: With its header this stays under the 1 MiB up to which a send is safe to cancel.
+_PIECE: Final = 2**20 - 2**10
+_HEADER: Final = struct.Struct("<BQqQ32p")
+
+
+class _Kind(enum.IntEnum):
+    OFFER = 0
+    ACCEPTANCE = 1
+    PIECE = 2
+
+
+class _Note(NamedTuple):
+    kind: int
+    serial: int
+    tag: int = 0
+    #: An offer's number of elements; a piece's first element.
+    elements: int = 0
+    dtype: bytes = b""
+    data: bytes | memoryview = b""
+
+
+class _NoteCodec:
+    def encode(self, note: _Note, /) -> bytes:
+        return _HEADER.pack(*note[:-1]) + note.data
+
+    def decode(self, data: bytes, /) -> _Note:
+        return _Note._make((*_HEADER.unpack_from(data), memoryview(data)[_HEADER.size :]))
+
+
+@attrs.define(eq=False)
+class Transfer:
+    """One `send` or `recv`."""
+
+    kind: str
+    run: Run
+    #: None while a receive from any rank has met no offer.
+    peer: int | None
+    tag: int
+    #: For a send, the acceptance; for a receive, the offer.
+    answer: _Note | None = None
+    elements_received: int = 0
+    _reading: trio.CancelScope | None = None
+
+    def call(self, group: int | str) -> Tag:
+        dtype, shape = self.run.element.name, (self.run.count,)
+        return Tag(self.kind, group, 0, op=f"tag={self.tag}", dtype=dtype, shape=shape)
+
+    def wake(self) -> None:
+        if self._reading is not None:
+            self._reading.cancel()
+
+
+class Transfers:
+    """`post` is for the caller's thread, and all else runs on trio's."""
+
+    def __init__(self, mesh: Mesh, group: int | str) -> None:
+        self._box, self._rank = mesh.mailbox("send/recv", codec=_NoteCodec()), mesh.rank
+        self._group = group
+        self._serials = [itertools.count() for _ in range(mesh.size)]
+        self._posted: deque[Transfer] = deque()
+        #: By tag, and in order: what has found no match.
+        self._receives: defaultdict[int, list[Transfer]] = defaultdict(list)
+        self._offers: defaultdict[int, list[tuple[int, _Note]]] = defaultdict(list)
+        #: By peer and serial: offers that overtook earlier ones, and transfers under way.
+        self._early: dict[tuple[int, int], _Note] = {}
+        self._sending: dict[tuple[int, int], Transfer] = {}
+        self._receiving: dict[tuple[int, int], Transfer] = {}
+        self._next_serials = [0] * mesh.size
+
+    def post(self, transfer: Transfer) -> Callable[[], Awaitable[None]]:
+        """Give a transfer its place in the order, and return the job that carries it out."""
+        if transfer.kind == "recv":
+            self._posted.append(transfer)
+            return lambda: self._receive(transfer)
+        peer = transfer.peer
+        assert peer is not None
+        serial = next(self._serials[peer])
+        return lambda: self._send(transfer, peer, serial)
+
+    async def _send(self, send: Transfer, peer: int, serial: int) -> None:
+        run = send.run
+        self._sending[peer, serial] = send
+        data = run.read().tobytes() if _fits_in_offer(run) else b""
+        offer = _Note(_Kind.OFFER, serial, send.tag, run.count, run.element.name.encode(), data)
+        await self._box.send(offer, to=peer)
+        while send.answer is None:
+            await self._read_for(send)
+        if not _fits_in_offer(run):
+            step = _PIECE // run.element.dtype.itemsize
+            for start in range(0, run.count, step):
+                block = run.read(start, min(start + step, run.count))
+                piece = _Note(_Kind.PIECE, serial, elements=start, data=block.view("u1").data)
+                await self._box.send(piece, to=peer)
+
+    async def _receive(self, receive: Transfer) -> None:
+        while self._posted:
+            self._find_offer(self._posted.popleft())
+        while (offer := receive.answer) is None:
+            await self._read_for(receive)
+        run, peer = receive.run, receive.peer
+        assert peer is not None
+        dtype = offer.dtype.decode(errors="replace")
+        if (dtype, offer.elements) != (run.element.name, run.count):
+            ours = receive.call(self._group)
+            theirs = attrs.evolve(ours, kind="send", dtype=dtype, shape=(offer.elements,))
+            raise Desync(peer, ours, theirs, self._rank)
+        if _fits_in_offer(run):
+            run.write_bytes(offer.data)
+            receive.elements_received = run.count
+        self._receiving[peer, offer.serial] = receive
+        await self._box.send(_Note(_Kind.ACCEPTANCE, offer.serial), to=peer)
+        while receive.elements_received < run.count:
+            await self._read_for(receive)
+        del self._receiving[peer, offer.serial]
+
+    async def _read_for(self, transfer: Transfer) -> None:
+        """Handle one note, or return early if another reader has had news for `transfer`."""
+        with trio.CancelScope() as transfer._reading:
+            peer, note = await self._box.receive(source=transfer.peer)
+            self._handle(peer, note)
+
+    def _handle(self, peer: int, note: _Note) -> None:
+        match note.kind:
+            case _Kind.OFFER:
+                self._early[peer, note.serial] = note
+                while offer := self._early.pop((peer, self._next_serials[peer]), None):
+                    self._next_serials[peer] += 1
+                    self._find_receive(peer, offer)
+            case _Kind.ACCEPTANCE:
+                send = self._sending.pop((peer, note.serial))
+                send.answer = note
+                send.wake()
+            case _Kind.PIECE:
+                receive = self._receiving[peer, note.serial]
+                receive.run.write_bytes(note.data, note.elements)
+                receive.elements_received += len(note.data) // receive.run.element.dtype.itemsize
+                receive.wake()
+
+    def _find_offer(self, receive: Transfer) -> None:
+        for position, (peer, offer) in enumerate(self._offers.get(receive.tag, ())):
+            if receive.peer in (None, peer):
+                _remove(self._offers, receive.tag, position)
+                return _match(receive, peer, offer)
+        self._receives[receive.tag].append(receive)
+
+    def _find_receive(self, peer: int, offer: _Note) -> None:
+        for position, receive in enumerate(self._receives.get(offer.tag, ())):
+            if receive.peer in (None, peer):
+                _remove(self._receives, offer.tag, position)
+                return _match(receive, peer, offer)
+        self._offers[offer.tag].append((peer, offer))
+
+
+def _fits_in_offer(run: Run) -> bool:
+    return run.count * run.element.dtype.itemsize <= _IN_OFFER_UP_TO
+
+
+def _match(receive: Transfer, peer: int, offer: _Note) -> None:
+    receive.peer, receive.answer = peer, offer
+    receive.wake()
+
+
+def _remove(by_tag: dict[int, list[Any]], tag: int, position: int) -> None:
+    # Programs use step numbers as tags, so an empty list must not stay.
+    del by_tag[tag][position]
+    if not by_tag[tag]:
+        del by_tag[tag]

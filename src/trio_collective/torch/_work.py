@@ -1,0 +1,90 @@
+"""The handle that each of torch's calls returns."""
+
+import concurrent.futures
+import threading
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ._session import Future, Session
+from ._transfers import Transfer
+
+
+class Work(dist.Work):  # type: ignore[misc]
+    """A call in progress or, with no `future`, one that has completed."""
+
+    def __init__(
+        self,
+        session: Session,
+        outputs: list[Any],
+        future: Future | None = None,
+        transfer: Transfer | None = None,
+    ) -> None:
+        super().__init__()
+        self._session, self._outputs = session, outputs
+        self._future, self._transfer = future, transfer
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """Raises `DistBackendError`. After this `timeout`, unlike the group's, the call goes on."""
+        if self._future is None:
+            return True
+        if timeout:
+            if not self._ends_within(timeout.total_seconds()):
+                raise dist.DistBackendError(
+                    f"wait timed out after {timeout.total_seconds():g} s; the call goes on"
+                )
+        # As on gloo, a transfer may be posted long before anyone needs it.
+        elif self._transfer is not None and not self._ends_within(self._session.timeout):
+            self._session.time_out_transfer(self._transfer)
+        self._ends_within(None)
+        if error := self.exception():
+            raise error
+        return True
+
+    def _ends_within(self, seconds: float | None) -> bool:
+        assert self._future is not None
+        try:
+            if seconds is None:
+                self._future.exception()
+            else:
+                concurrent.futures.wait([self._future], min(seconds, threading.TIMEOUT_MAX))
+        except BaseException as interrupt:
+            # Left queued, a `recv` would take a later one's tensor.
+            self._session.close(interrupt)
+            raise
+        return self._future.done()
+
+    def is_completed(self) -> bool:
+        return self._future is None or self._future.done()
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        failed = self._future is not None and self._future.done() and self._future.exception()
+        return self._session.error() if failed else None
+
+    def result(self) -> list[Any]:
+        self.wait()
+        return self._outputs
+
+    def _source_rank(self) -> int:
+        if self._transfer is None or self._transfer.peer is None:
+            raise RuntimeError("only a receive that has completed has a source")
+        return self._transfer.peer
+
+    source_rank = _source_rank
+
+    def get_future(self) -> Any:
+        """A future of the output tensors. Its callbacks may make calls, and wait for them."""
+        ended = torch.futures.Future()
+        # DDP's C++ would take what `set_exception` leaves for a result. Only a callback that
+        # raises gives a future a real error.
+        outputs = ended.then(lambda _: self.result())
+        if self._future is None:
+            ended.set_result(None)
+        else:
+            self._future.add_done_callback(lambda _: ended.set_result(None))
+        return outputs

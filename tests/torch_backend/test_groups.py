@@ -1,0 +1,160 @@
+"""Making groups, and ending them."""
+
+import functools
+import multiprocessing
+import os
+import threading
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import torch.distributed as dist  # noqa: E402
+
+import trio_collective as tc  # noqa: E402
+
+from .ranks import on_ranks  # noqa: E402
+from .test_failures import failure_of  # noqa: E402
+
+
+def total(value, group=None):
+    tensor = torch.tensor(value)
+    dist.all_reduce(tensor, group=group)
+    return tensor.item()
+
+
+@on_ranks(3, init=False)
+def test_subgroups_of_another_backends_world(job):
+    job.init("gloo")
+    pairs = [[0, 1], [1, 2], [0, 2], [1]]
+    groups = [dist.new_group(ranks, backend="trio") for ranks in pairs]
+    for ranks, group in zip(pairs, groups, strict=True):
+        if job.rank in ranks:
+            assert (dist.get_backend(group), total(job.rank, group)) == ("trio", sum(ranks))
+            dist.broadcast(tensor := torch.tensor(job.rank), ranks[-1], group)
+            assert tensor == ranks[-1]
+    job.meet()
+
+
+@on_ranks(2)
+def test_calls_of_different_groups_may_be_started_in_any_order(job):
+    groups = [dist.new_group(), dist.new_group(use_local_synchronization=True)]
+    tensors = {group: torch.tensor(n + 1) for n, group in enumerate(groups)}
+    order = groups[::-1] if job.rank else groups
+    for work in [dist.all_reduce(tensors[g], group=g, async_op=True) for g in order]:
+        work.wait()
+    assert [*tensors.values()] == [2, 4]
+
+
+@on_ranks(2)
+def test_groups_may_be_destroyed_in_any_order_and_at_any_time(job):
+    groups = [dist.new_group() for _ in range(3)]
+    tensor = torch.tensor(job.rank)
+    if job.rank == 1:
+        dist.broadcast(tensor, 1, groups[0], async_op=True)
+        for group in [*groups, None]:
+            dist.destroy_process_group(group)
+    job.meet()
+    if job.rank == 0:
+        dist.broadcast(tensor, 1, groups[0])
+        assert tensor == 1
+        text, cause = failure_of(dist.barrier, groups[1])
+        assert (type(cause), cause.rank) == (tc.PeerClosed, 1) and "has finished" in text
+        assert failure_of(dist.send, tensor, 1, groups[2])[1].rank == 1
+        for group in [*reversed(groups), None]:
+            dist.destroy_process_group(group)
+
+
+@on_ranks(3)
+def test_two_ranks_go_on_after_the_third_has_left(job):
+    if job.rank == 2:
+        dist.destroy_process_group()
+    job.meet()
+    if job.rank < 2:
+        tensor = torch.tensor(job.rank)
+        (dist.recv if job.rank == 0 else dist.send)(tensor, 1 - job.rank)
+        assert tensor == 1
+
+
+@on_ranks(2, init=False)
+def test_destroying_leaves_nothing_and_the_same_store_serves_again(job):
+    def resources():
+        return len(os.listdir("/proc/self/fd")), {thread.name for thread in threading.enumerate()}
+
+    counts = []
+    for _ in range(3):
+        job.init()
+        assert total(1, dist.new_group()) == 2
+        world, unanswered = dist.group.WORLD, dist.irecv(torch.ones(1), 1 - job.rank)
+        dist.destroy_process_group()
+        counts.append(resources())
+        for call in (unanswered.wait, lambda: world.barrier().wait()):  # noqa: B023
+            with pytest.raises(dist.DistBackendError, match=r"has been destroyed|has finished"):
+                call()
+    assert counts[0][0] == counts[-1][0]
+    assert not any("trio-collective" in name for name in counts[-1][1])
+
+
+def broadcast_and_end(job, error):
+    job.init()
+    dist.broadcast(torch.tensor(5), 1)
+    if error:
+        raise error
+
+
+@pytest.mark.parametrize("error", [None, KeyError("lost")])
+@on_ranks(2, init=False)
+def test_a_process_may_end_without_destroying(job, error):
+    if job.rank == 1:
+        body = functools.partial(broadcast_and_end, job, error)
+        child = multiprocessing.get_context("fork").Process(target=body)
+        child.start()
+        child.join()
+        job.meet()
+        return
+    job.init()
+    job.meet()
+    if error is None:
+        dist.broadcast(tensor := torch.tensor(0), 1)
+        assert tensor == 5
+    else:
+        assert "failed with KeyError: 'lost'" in failure_of(dist.recv, torch.ones(1), 1)[0]
+
+
+@on_ranks(2)
+def test_a_data_loaders_workers_leave_the_group_alone(job):
+    import warnings
+
+    warnings.simplefilter("ignore")
+
+    def collate(batch):
+        with pytest.raises(dist.DistBackendError, match="forked child"):
+            dist.barrier()
+        return batch[0]
+
+    loader = torch.utils.data.DataLoader(
+        [1, 2], num_workers=1, collate_fn=collate, multiprocessing_context="fork"
+    )
+    assert [total(value) for value in loader] == [2, 4]
+    assert total(1) == 2
+
+
+@on_ranks(2)
+def test_aborting_ends_the_waits_on_every_rank(job):
+    if job.rank == 0:
+        work = dist.barrier(async_op=True)
+        dist.distributed_c10d._abort_process_group()
+        assert "aborted" in failure_of(work.wait)[0]
+    else:
+        assert "aborted" in failure_of(dist.recv, torch.ones(1), 0)[0]
+
+
+@on_ranks(2, init=False)
+def test_settings_come_as_pg_options_and_subgroups_inherit_them(job):
+    with pytest.raises(TypeError, match=r"must be a trio_collective.Settings"):
+        job.init(pg_options={"max_payload": 1000})
+    dist.distributed_c10d._world.group_count = 0
+    job.init(pg_options=tc.Settings(max_payload=1000))
+    text, _ = failure_of(dist.all_reduce, torch.ones(1000), group=dist.new_group())
+    assert "max_payload (1000)" in text
+    dist.all_reduce(torch.ones(1000), group=dist.new_group(pg_options=tc.Settings()))

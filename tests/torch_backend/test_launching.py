@@ -1,0 +1,55 @@
+"""Under the real torchrun."""
+
+import contextlib
+import re
+
+import pytest
+
+from .. import namespaces
+from ..cli.support import complete, find_launcher, finish, python, started
+
+pytestmark = pytest.mark.long
+
+PROGRAM = """
+import torch, torch.distributed as dist
+import trio_collective.torch
+
+dist.init_process_group("trio")
+rank, attempt = dist.get_rank(), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+others = dist.new_group(range(1, dist.get_world_size()))
+if not attempt and sys.argv[1:] == [str(rank)]:
+    os.kill(os.getpid(), signal.SIGKILL)
+total = torch.tensor(rank + 1)
+dist.all_reduce(total)
+if rank:
+    dist.all_reduce(total, group=others)
+os.write(1, f"attempt {attempt}, rank {rank}: {total}\\n".encode())
+"""
+
+
+def lines_of(*results):
+    for result in results:
+        assert result.returncode == 0, result.stderr
+    return sorted(re.findall(r"attempt .*", "".join(result.stdout for result in results)))
+
+
+def test_the_group_forms_again_after_a_restart():
+    torchrun = [find_launcher("torchrun"), "--nproc-per-node=2", "--max-restarts=1", "--no-python"]
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    result = complete([*torchrun, *meeting, *python(PROGRAM), "0"])
+    assert lines_of(result) == ["attempt 1, rank 0: 3", "attempt 1, rank 1: 3"]
+
+
+def test_groups_form_across_hosts_also_without_the_stores_host():
+    torchrun = [find_launcher("torchrun"), "--nnodes=3", "--master-addr=host0", "--no-python"]
+    with namespaces.open_hosts(3) as hosts, contextlib.ExitStack() as stack:
+        commands = [
+            host.command(*torchrun, f"--node-rank={number}", *python(PROGRAM))
+            for number, host in enumerate(hosts)
+        ]
+        nodes = [stack.enter_context(started(command)) for command in commands]
+        assert lines_of(*map(finish, nodes)) == [
+            "attempt 0, rank 0: 6",
+            "attempt 0, rank 1: 12",
+            "attempt 0, rank 2: 12",
+        ]
