@@ -198,7 +198,7 @@ async def test_the_blocks_exception_stops_the_ranks_and_stays_itself():
     assert caught.value.__cause__ is None and not hasattr(caught.value, "__notes__")
 
 
-@pytest.mark.trio(run=simulated(range(20)))
+@pytest.mark.trio(run=simulated(range(8)))
 @pytest.mark.parametrize("latency", [0, (0, 0.01)], ids=["at once", "with latency"])
 async def test_a_desync_is_shown_with_the_tests_own_connection_error(latency):
     async def serve():

@@ -1,3 +1,4 @@
+import dataclasses
 import signal
 import socket
 import traceback
@@ -203,3 +204,17 @@ async def test_signal_handlers_are_restored_in_whatever_order_ranks_end(autojump
     before = signal.getsignal(signal.SIGUSR1)
     await run_ranks(2, main)
     assert signal.getsignal(signal.SIGUSR1) == before
+
+
+def test_a_ranks_exception_stays_itself_even_if_frozen_and_unprintable():
+    @dataclasses.dataclass(frozen=True)
+    class Awkward(Exception):
+        def __str__(self):
+            raise KeyError
+
+    async def main(mesh):
+        raise Awkward
+
+    with pytest.raises(Awkward) as caught:
+        trio.run(run_ranks, 2, main)
+    assert caught.value.__notes__[-1].endswith("also raised Awkward")

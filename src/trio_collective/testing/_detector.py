@@ -160,6 +160,11 @@ def _code_of_waiting_for_idleness() -> CodeType:
     return call.cr_code
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """Like the method, which fails on an exception that is a frozen dataclass."""
+    object.__setattr__(error, "__notes__", [*vars(error).get("__notes__", ()), note])
+
+
 def unsupported_trio(action: str) -> RuntimeError:
     return RuntimeError(
         f"trio_collective.testing cannot {action} of trio {trio.__version__}; "

@@ -1,9 +1,8 @@
 """Ranks as processes on the fake network: what `run_ranks` and `open_cluster` share."""
 
-import traceback
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 
 import attrs
 import trio
@@ -12,9 +11,9 @@ from .._checks import as_int
 from .._engine.hooks import Observed, identity, observer
 from .._errors import CollectiveError
 from .._text import name_ranks, printable
-from ._detector import Watch, logger, waiting_lines, watching
+from ._detector import Watch, add_note, logger, waiting_lines, watching
 from ._fabric import Fabric, Process
-from ._hooks import running_as
+from ._hooks import current_process
 from ._network import FakeNetwork, attach
 from ._signals import RankSignals, rank_signals, signals_intercepted
 
@@ -171,8 +170,9 @@ class Job:
         identity.set((life.process.host.name, life.process.pid))
         observer.set(observe)
         rank_signals.set(life.signals)
+        current_process.set(life.process)
         try:
-            with running_as(life.process), life.scope:
+            with life.scope:
                 if not life.scope.cancel_called:
                     value = await main()
                     life.value = None if life.crashed else value
@@ -185,6 +185,7 @@ class Job:
                 life.error = error
                 self.failures.append(life)
         finally:
+            life.process.end()
             life.ever_connected |= any(mesh.entered.is_set() for mesh in life.meshes)
             life.ended, life.task, life.meshes = True, None, []
             del self._unended[life]
@@ -218,7 +219,7 @@ async def open_job(size: int, network: FakeNetwork | None) -> AsyncIterator[Job]
     try:
         if failure is not None:
             if job.watch.report is not None:
-                failure.add_note(job.watch.report)
+                add_note(failure, job.watch.report)
             raise failure
     finally:
         del failure  # Its traceback holds this frame.
@@ -233,17 +234,22 @@ def blame(failures: list[Life]) -> BaseException:
     own = [life for life in failures if life.failed_by_itself]
     first, *others = own or failures[:1]
     assert first.error is not None
-    first.error.add_note(f"raised on {first.name}")
+    add_note(first.error, f"raised on {first.name}")
     for life in others:
         assert life.error is not None
-        first.error.add_note(f"{life.name} also raised {_summary(life.error)}")
+        add_note(first.error, f"{life.name} also raised {_summary(life.error)}")
     return first.error
 
 
 def _summary(error: BaseException) -> str:
     """One line: each distinct leaf's type, with the start of its message."""
-    lines = (traceback.format_exception_only(leaf)[0].partition("\n")[0] for leaf in _leaves(error))
-    return printable("; ".join(dict.fromkeys(lines)))
+    return printable("; ".join(dict.fromkeys(map(_first_line, _leaves(error)))))
+
+
+def _first_line(error: BaseException) -> str:
+    with suppress(Exception):  # Any method of a user's exception may raise.
+        return f"{type(error).__name__}: {error}".partition("\n")[0].removesuffix(": ")
+    return type(error).__name__
 
 
 def _leaves(error: BaseException) -> Iterator[BaseException]:

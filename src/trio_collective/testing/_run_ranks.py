@@ -12,6 +12,7 @@ from .._connect.listener import Listener
 from .._open import open_mesh, wrap_streams
 from .._settings import Settings
 from ._datagrams import DatagramStreams, TrioFakeNet, enabled
+from ._detector import add_note
 from ._hooks import current_process
 from ._job import Job, blame, open_job
 from ._network import FakeNetwork
@@ -82,7 +83,7 @@ async def run_ranks(
     if job.failures:
         error = blame(sorted(job.failures, key=lambda life: raised.get(life.rank, size)))
         if job.watch.report is not None:
-            error.add_note(job.watch.report)
+            add_note(error, job.watch.report)
         raise error
     return [cast(T, life.value) for life in job.lives]
 
