@@ -6,9 +6,11 @@ import trio
 
 from docs.examples import scheduling_loop
 from trio_collective import PeerClosed, causes
+from trio_collective._engine.hooks import identity
 from trio_collective.testing import FakeNetwork, open_cluster
 
 from ..cli.support import linux_only
+from ..trace.support import merged
 from .support import for_each_seed, processes
 
 
@@ -72,6 +74,23 @@ async def test_an_idle_engine_rests_yet_takes_a_request_at_once(autojump_clock, 
         cluster.start(scheduling_loop.serve, stop)
         leader, _ = await cluster.outcomes()
     assert leader.value.finished == [0] and leader.value.rounds < 25
+
+
+async def test_a_trace_names_the_slow_rank(autojump_clock, monkeypatch, tmp_path):
+    step, stop = scheduling_loop.Shard.step, trio.Event()
+
+    async def slow_on_rank_3(shard, padded_size):
+        await trio.sleep(0.05 * (identity.get()[0] == "rank3"))
+        return await step(shard, padded_size)
+
+    monkeypatch.setattr(scheduling_loop.Shard, "step", slow_on_rank_3)
+    monkeypatch.setenv("TRIO_COLLECTIVE_TRACE", str(tmp_path))
+    async with open_cluster(4, network=FakeNetwork(latency=(0, 0.0002))) as cluster:
+        cluster.start(scheduling_loop.serve, stop)
+        await trio.sleep(1)
+        stop.set()
+    (worst, seconds), *others = merged(tmp_path)[0].delays
+    assert worst.startswith("rank 3 ") and seconds > 10 * sum(time for _, time in others)
 
 
 async def test_an_odd_number_of_ranks_is_refused(autojump_clock):

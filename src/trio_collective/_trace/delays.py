@@ -111,20 +111,23 @@ class Delays:
         latest = max(members, key=lambda rank: members[rank].began)
         for rank, call in members.items():
             awaited = list(_trail(members, rank))
-            if awaited and awaited[-1] not in members:  # It never came, or left no record.
-                self._charge(call, awaited[-1], call.ended)
-                continue
+            absent = awaited.pop() if awaited and awaited[-1] not in members else None
             if call.definition.kind.startswith((*_MEETINGS, END)):
                 late = latest
             else:
-                late = max(awaited, key=lambda rank: members[rank].began, default=rank)
-            self._charge(call, late, min(call.ended, members[late].began))
+                # One that began after this call had ended cannot have held it up.
+                relayed = [other for other in awaited[1:] if members[other].began < call.ended]
+                late = max([rank, *awaited[:1], *relayed], key=lambda other: members[other].began)
+            arrival = min(call.ended, members[late].began)
+            self._charge(call, late, call.began, arrival)
+            if absent is not None:  # It never came, or left no record.
+                self._charge(call, absent, arrival, call.ended)
 
-    def _charge(self, call: EndedCall, rank: int, until: int) -> None:
-        if until <= call.began:
+    def _charge(self, call: EndedCall, rank: int, start: int, until: int) -> None:
+        if until <= start:
             return
         late, lane = call.file.participants[rank], call.definition.lane
-        delays, start = [], call.began
+        delays = []
         for excuse in sorted(self._suffered[late, lane]):
             begin, end = max(excuse.start, start), min(excuse.end, until)
             if begin < end and excuse.culprit != call.file.participant:
