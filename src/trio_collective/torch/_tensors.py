@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from .._codecs.views import Array, view_of, view_of_out
+from .._codecs.views import Array, result_for, view_of
 
 
 class Run:
@@ -30,7 +30,8 @@ class Run:
             tensor = tensor.trigger_wait()
         if tensor.requires_grad:
             tensor = tensor.detach()
-        self._view = view_of_out(tensor) if to_write else view_of(tensor, "the tensor")
+        view = view_of(tensor, "the tensor")
+        self._view = result_for(view, view.shape, tensor) if to_write else view
         self.dtype, self.element = tensor.dtype, self._view.element
         self.count: int = self._view.memory.size
 
