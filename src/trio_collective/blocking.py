@@ -1,26 +1,26 @@
 """The mesh for plain functions. It runs on a trio thread, so peers are served while you compute."""
 
 import concurrent.futures
-import contextlib
 import functools
 import inspect
 import math
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from . import _open
 from ._api import group, mailbox, mesh
-from ._api.mailbox import Message
+from ._api.mailbox import Message, T
+from ._checks import as_seconds
 from ._codecs import Codec
 from ._connect import listener
 from ._driver import Driver
 from ._driver.facade import BaseGroup, BaseMailbox, BaseMesh
 from ._driver.jobs import Job
 from ._driver.listeners import BaseListener, Errand, opener_with
-from ._driver.timeouts import check_timeout
 from ._errors import CollectiveErrorGroup
 from ._settings import Settings
 
@@ -72,8 +72,16 @@ class Group(BaseGroup):
     gather_object = _blocking(group.Group.gather_object)
     scatter_object = _blocking(group.Group.scatter_object)
     all_to_all_object = _blocking(group.Group.all_to_all_object)
+    broadcast_array = _blocking(group.Group.broadcast_array)
+    all_gather_array = _blocking(group.Group.all_gather_array)
+    gather_array = _blocking(group.Group.gather_array)
+    scatter_array = _blocking(group.Group.scatter_array)
+    all_to_all_array = _blocking(group.Group.all_to_all_array)
     all_gather_i64 = _blocking(group.Group.all_gather_i64)
     all_reduce = _blocking(group.Group.all_reduce)
+    reduce = _blocking(group.Group.reduce)
+    reduce_scatter = _blocking(group.Group.reduce_scatter)
+    scan = _blocking(group.Group.scan)
     barrier = _blocking(group.Group.barrier)
 
     def ticks(self, interval: float = 0, *, label: int | str | None = None) -> Iterator[int]:
@@ -85,22 +93,59 @@ class Group(BaseGroup):
         return _Iterator(self._mesh, self._tick_jobs(interval, label))
 
 
-class Mailbox(BaseMailbox):
+class Mailbox(BaseMailbox, Generic[T]):
     """`trio_collective.Mailbox`, with calls that block. Get one from `Mesh.mailbox`.
 
     Any number of threads may use it at once. `for` yields messages until every other rank has
     finished.
     """
 
-    send = _blocking(mailbox.Mailbox.send)
-    receive = _blocking(mailbox.Mailbox.receive)
+    def send(self, value: T, *, to: int) -> None:
+        """Send `value` to a rank, which may be this one. Waits while its window is full.
 
-    def __iter__(self) -> Iterator[Message]:
-        return _Iterator(self._mesh, self._message_jobs(None))
+        If this times out, the message will not arrive.
+        """
+        _send(self, value, to=to)
+
+    def receive(self, *, source: int | None = None) -> Message[T]:
+        """Take the next message from `source`, or from any rank.
+
+        If this times out or is interrupted, it takes nothing.
+        """
+        return _receive(self, source=source)
+
+    def messages(self, source: int | None = None) -> Iterator[Message[T]]:
+        """Yield the messages from `source`, or from any rank, until it has finished."""
+        return _Iterator(self._mesh, self._message_jobs(source))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Message[T]:
+        return self.messages().__next__()
+
+
+# Wrapped apart, since a wrapper in the class would not tie the values' type to the mailbox's.
+_send, _receive = _blocking(mailbox.Mailbox[Any].send), _blocking(mailbox.Mailbox[Any].receive)
 
 
 class _Deadline(threading.local):
     at = math.inf
+
+
+class _Timeout:
+    # Not a `contextmanager`, which would replace an exception whose attributes cannot be set.
+
+    def __init__(self, deadline: _Deadline, seconds: float) -> None:
+        self._deadline, self._seconds = deadline, seconds
+        self._outer: list[float] = []
+
+    def __enter__(self) -> None:
+        self._outer.append(self._deadline.at)
+        self._deadline.at = min(self._deadline.at, time.monotonic() + self._seconds)
+
+    def __exit__(self, *_: object) -> None:
+        self._deadline.at = self._outer.pop()
 
 
 class Mesh(BaseMesh[Group]):
@@ -158,8 +203,9 @@ class Mesh(BaseMesh[Group]):
             TypeError: if `call` is no blocking method of this mesh, its groups or its mailboxes.
         """
         owner: Any = getattr(call, "__self__", None)
-        method: Any = getattr(call, "__wrapped__", None)
-        if getattr(owner, "_mesh", None) is not self or not inspect.iscoroutinefunction(method):
+        ours = getattr(owner, "_mesh", None) is self and isinstance(owner, Mesh | Group | Mailbox)
+        method: Any = getattr(type(owner._inner), call.__name__, None) if ours else None
+        if not inspect.iscoroutinefunction(method):
             raise TypeError(
                 "submit takes a call of this mesh and then its arguments, as in "
                 f"mesh.submit(mesh.world.all_reduce, 1, Reduce.SUM), not {call!r}"
@@ -168,20 +214,13 @@ class Mesh(BaseMesh[Group]):
         job.exclusive = False
         return self._driver.submit_job(job)
 
-    @contextlib.contextmanager
-    def timeout(self, seconds: float) -> Iterator[None]:
+    def timeout(self, seconds: float) -> "AbstractContextManager[None, None]":
         """Give this thread's direct calls in the `with` block `seconds` from now, in all.
 
         A call that is not done by then raises `TimeoutError`, which names the ranks that it
         waited for. If it had sent or taken anything, the mesh fails with `Abandoned`.
         """
-        check_timeout("seconds", seconds)
-        outer = self._deadline.at
-        try:
-            self._deadline.at = min(outer, time.monotonic() + seconds)
-            yield
-        finally:
-            self._deadline.at = outer
+        return _Timeout(self._deadline, as_seconds(seconds, "seconds", zero=True))
 
     def on_failure(self, callback: Callable[[CollectiveErrorGroup], object]) -> None:
         """Call `callback` with the error group, once, if the mesh fails.

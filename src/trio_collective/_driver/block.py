@@ -8,12 +8,14 @@ Invariants:
 - Once `ended` is set, no method touches trio.
 """
 
+import contextlib
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
 import trio
 
 from .._api.mesh import Mesh
+from .._engine.outcome import without
 from .._errors import CollectiveErrorGroup
 from .futures import FORKED
 from .jobs import Job, Reply
@@ -24,8 +26,9 @@ Opener = Callable[[], AbstractAsyncContextManager[Mesh]]
 
 
 class Block:
-    def __init__(self, opener: Opener) -> None:
-        self._opener = opener
+    def __init__(self, opener: Opener, deadlines: tuple[type[BaseException], ...]) -> None:
+        #: `deadlines` are the exceptions that stand where trio has `Cancelled` and `TooSlowError`.
+        self._opener, self._deadlines = opener, deadlines
         #: Settled with the mesh, or with why there is none.
         self.joined = Reply()
         self.ended = self._forked = False
@@ -70,7 +73,8 @@ class Block:
         """Called when `hold` has returned."""
         self.ended, self._workers = True, None
         if self._error_is_deadline and self._mesh is not None and self._error is not None:
-            self._error.add_note(str(own_abandonment(self._mesh)))
+            with contextlib.suppress(Exception):  # it may be frozen
+                self._error.add_note(str(own_abandonment(self._mesh)))
             self._outcome = self._error
         self._announce_failure()
         self._watchers.clear()
@@ -136,14 +140,15 @@ class Block:
         while self._watchers and self._mesh is not None and (failure := failure_of(self._mesh)):
             self._watchers.pop(0)(failure)
 
-    def end(self, error: BaseException | None, reply: Reply, is_deadline: bool = False) -> None:
+    def end(self, error: BaseException | None, reply: Reply) -> None:
         """End the body, and settle `reply` with what the block raises, as a value.
 
         An error also cuts short a block that is still joining, or that waits to end.
         """
         if self.ended:
-            failed = self._mesh is not None and not self._forked
-            reply.settle(error or (failure_of(self._mesh) if failed and self._mesh else None))
+            if error is None and self._mesh is not None and not self._forked:
+                error = failure_of(self._mesh)
+            reply.settle(error)
             return
         self._waiting_for_end.append(reply)
         self._body_ended.set()
@@ -156,7 +161,9 @@ class Block:
                 self._scope.cancel()
             else:
                 # The peers then hear who stayed away, rather than that this rank lost patience.
-                self._error_is_deadline = is_deadline and own_abandonment(self._mesh) is not None
+                self._error_is_deadline = own_abandonment(self._mesh) is not None and (
+                    without(error, lambda leaf: isinstance(leaf, self._deadlines)) is None
+                )
                 self._workers.stop()
 
     def time_out(self) -> None:

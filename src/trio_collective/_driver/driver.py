@@ -12,12 +12,13 @@ from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, Self, TypeVar
 
 from .._api.mesh import Mesh
+from .._checks import as_seconds
 from .._errors import CollectiveErrorGroup
 from .block import Block, Opener
 from .futures import CallbackThreads, attach_future
 from .jobs import Job, Reply
-from .thread import TrioThread, spawn
-from .timeouts import check_timeout, failure_of
+from .thread import TrioThread, on_trio_thread, refuse_trio_thread, spawn
+from .timeouts import failure_of
 
 T = TypeVar("T")
 
@@ -31,19 +32,20 @@ class Driver:
     the trio thread, and waits until its arguments are the caller's again.
     """
 
-    def __init__(self, opener: Opener) -> None:
-        self.block = Block(opener)
+    def __init__(self, opener: Opener, *cancellations: type[BaseException]) -> None:
+        self.block = Block(opener, (TimeoutError, *cancellations))
         self._thread: TrioThread | None = None
-        self._callbacks = CallbackThreads(self._on_trio_thread)
+        self._callbacks = CallbackThreads()
         self._closed_by: set[threading.Thread] = set()
 
     @classmethod
     def open(cls, opener: Opener) -> Self:
         """Enter the context manager that `opener` returns, and raise whatever that raises."""
+        refuse_trio_thread()
         driver = cls(opener)
         try:
             driver.begin()
-            driver._wait(driver.block.joined)
+            driver.block.joined.wait()
             driver.block.joined.unwrap()
         except BaseException as error:
             driver.leave(error)
@@ -95,7 +97,7 @@ class Driver:
         """Call `callback` once, off the trio thread, if the mesh fails or has failed."""
 
         def call_off_trio_thread(failure: CollectiveErrorGroup) -> None:
-            if self._on_trio_thread():
+            if on_trio_thread():
                 self._callbacks.run([functools.partial(callback, failure)])
             else:
                 callback(failure)
@@ -129,7 +131,7 @@ class Driver:
         return result
 
     def run_job(self, job: Job) -> Any:
-        self._check_thread()
+        refuse_trio_thread()
         try:
             self.post(self.block.start, job)
             job.wait()
@@ -149,7 +151,7 @@ class Driver:
 
     def run_sync(self, function: Callable[..., T], *args: object) -> T:
         """Call `function(*args)` on the trio thread, also after the mesh has ended."""
-        if self._on_trio_thread():
+        if on_trio_thread():
             return function(*args)
         reply = Reply()
         self.post(reply.capture, function, *args)
@@ -168,17 +170,17 @@ class Driver:
     ) -> BaseException | None:
         """Leave the block, and return what that raises. A thread is told of a failure once."""
         if timeout is not None:
-            check_timeout("timeout", timeout)
+            timeout = as_seconds(timeout, "timeout", zero=True)
         if error is not None and not isinstance(error, BaseException):
             raise TypeError(f"error must be an exception, not {error!r}")
         if self._thread is None or threading.current_thread() in self._closed_by:
             return error
-        self._check_thread()
+        refuse_trio_thread()
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         traceback = None if error is None else error.__traceback__
         ended = Reply()
         try:
-            self.post(self.block.end, error, ended, isinstance(error, TimeoutError))
+            self.post(self.block.end, error, ended)
             if not ended.wait(deadline):
                 self.post(self.block.time_out)
                 ended.wait()
@@ -193,7 +195,7 @@ class Driver:
                 self.join_threads()
         if error is not None:
             # It has been raised on the trio thread too.
-            error.__traceback__ = traceback
+            BaseException.with_traceback(error, traceback)
         outcome: BaseException | None = ended.value
         return outcome
 
@@ -203,26 +205,13 @@ class Driver:
             self._thread.join_if_retired()
         self._callbacks.join()
 
-    def _wait(self, reply: Reply) -> None:
-        self._check_thread()
-        reply.wait()
-
-    def _on_trio_thread(self) -> bool:
-        return self._thread is not None and self._thread.is_current()
-
-    def _check_thread(self) -> None:
-        if self._on_trio_thread():
-            raise RuntimeError(
-                "a codec, a log handler or a finaliser made a blocking call on the mesh's own "
-                "thread, which would have to wait for itself"
-            )
-
 
 def _fail_open_meshes() -> None:
     """Not a normal end: that could wait for ever, and would vouch for a body that may have died."""
-    unhandled = getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    if not isinstance(error, BaseException):
+        error = RuntimeError("the process exited without closing its mesh")
     drivers = list(_open_drivers)
-    error = unhandled or RuntimeError("the process exited without closing its mesh")
     # All are told first, since each may take a moment to hand over its last bytes.
     for driver in drivers:
         driver.fail(error)

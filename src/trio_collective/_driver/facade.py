@@ -9,11 +9,12 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import trio
 
-from .._api.arguments import as_int, as_name
+from .._api.arguments import as_name
 from .._api.group import Group
 from .._api.mailbox import Mailbox, Message
 from .._api.mesh import Mesh
 from .._api.statistics import MeshStatistics
+from .._checks import as_int
 from .._codecs import Codec
 from .._errors import CollectiveErrorGroup
 from .._tag import MAIL_RECEIVE, MAIL_SEND
@@ -98,7 +99,8 @@ class BaseMailbox:
         return job
 
     def _message_jobs(self, source: int | None) -> Callable[[], Job]:
-        return lambda: self._receiving_job(self._inner.__anext__, source)
+        messages = self._inner.messages(source)
+        return lambda: self._receiving_job(messages.__anext__, source)
 
     def _receiving_job(self, take: Callable[[], Awaitable[Message]], source: int | None) -> Job:
         source = None if source is None else as_int(source, "source")
@@ -128,6 +130,8 @@ class BaseMesh(Generic[GroupT]):
         self._inner, self._mesh = driver.mesh, self
         #: By mailbox: messages that were taken for a caller whom a signal had just interrupted.
         self._salvaged: dict[str, list[Message]] = {}
+        #: Those with the mesh's codec, so that asking again needs no trip to the trio thread.
+        self._plain_mailboxes: dict[str, Mailbox] = {}
         self._world: GroupT = self._group_type(self, self._inner.world)
 
     def __repr__(self) -> str:
@@ -151,6 +155,11 @@ class BaseMesh(Generic[GroupT]):
         """Why the mesh failed, if it has."""
         return self._inner.failure
 
+    @property
+    def stop_requested(self) -> bool:
+        """Whether this rank has requested a stop, or has heard that another has."""
+        return self._inner.stop_requested
+
     def group(self, id: int | str, ranks: Iterable[int], *, codec: Codec | None = None) -> GroupT:
         """The group `id` of these global ranks, in member order. It sends nothing.
 
@@ -165,15 +174,20 @@ class BaseMesh(Generic[GroupT]):
 
         It cancels nothing, and is safe from any thread or signal handler.
         """
-        self._driver.run_sync(self._inner.request_stop)
+        self._inner.request_stop()
 
     def statistics(self) -> MeshStatistics:
         """A snapshot of traffic and waiting time, by peer and by lane, and of recent calls."""
         return self._driver.run_sync(self._inner.statistics)
 
     def _mailbox(self, kind: type[MailboxT], name: str, codec: Codec | None) -> MailboxT:
-        inner = self._driver.run_sync(lambda: self._inner.mailbox(name, codec=codec))
-        return kind(self, inner, as_name(name, "a mailbox's name"))
+        name = as_name(name, "a mailbox's name")
+        inner = self._plain_mailboxes.get(name) if codec is None else None
+        if inner is None:
+            inner = self._driver.run_sync(lambda: self._inner.mailbox(name, codec=codec))
+        if codec is None:
+            self._plain_mailboxes[name] = inner
+        return kind(self, inner, name)
 
     def _job(self, method: Method, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Job:
         assert method is Mesh.wait_stop_requested

@@ -13,6 +13,7 @@ from typing import Any, Final
 import trio
 
 from .jobs import Job
+from .thread import on_trio_thread
 
 logger: Final = logging.getLogger("trio_collective")
 
@@ -24,8 +25,7 @@ _GRACE: Final = 1.0
 class CallbackThreads:
     """Runs each batch of callbacks at once, since one may block until a later one has run."""
 
-    def __init__(self, on_trio_thread: Callable[[], bool]) -> None:
-        self.on_trio_thread = on_trio_thread
+    def __init__(self) -> None:
         self._batches: queue.SimpleQueue[list[Callable[[], object]] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._idle = threading.Semaphore(0)
@@ -72,9 +72,8 @@ class CallbackThreads:
 class Future(concurrent.futures.Future[Any]):
     """The trio thread sets it, which wakes its waiters, but never runs its callbacks."""
 
-    def __init__(self, threads: CallbackThreads) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._callback_threads = threads
         self._put_off: list[Callable[[], object]] = []
         self._process = os.getpid()
 
@@ -98,7 +97,7 @@ class Future(concurrent.futures.Future[Any]):
 
 
 def _call_or_put_off(callback: Callable[[Future], object], future: Any) -> None:
-    if future._callback_threads.on_trio_thread():
+    if on_trio_thread():
         future._put_off.append(functools.partial(callback, future))
     else:
         callback(future)
@@ -106,7 +105,7 @@ def _call_or_put_off(callback: Callable[[Future], object], future: Any) -> None:
 
 def attach_future(job: Job, threads: CallbackThreads) -> Future:
     """Return a future that takes the job's outcome, and can cancel it until it begins."""
-    future = Future(threads)
+    future = Future()
     wanted: bool | None = None
 
     def begin() -> bool:

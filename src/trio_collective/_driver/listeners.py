@@ -7,7 +7,7 @@ from .._connect.listener import Listener
 from .._settings import Settings
 from .block import Opener
 from .jobs import Reply
-from .thread import TrioThread, spawn
+from .thread import TrioThread, refuse_trio_thread, spawn
 
 
 class Errand(Reply):
@@ -29,6 +29,7 @@ class Errand(Reply):
             self.error = error
 
     def run(self) -> object:
+        refuse_trio_thread()
         self.start()
         self.wait()
         self.thread.join_if_retired()
@@ -52,6 +53,8 @@ class BaseListener:
         return self._inner.address
 
     def close(self) -> None:
+        """Stop listening. It may be called more than once."""
+
         async def close() -> None:
             self._inner.close()
 

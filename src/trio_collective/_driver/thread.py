@@ -16,6 +16,25 @@ from typing import Any
 import trio
 
 
+class _ThisThread(threading.local):
+    runs_trio = False
+
+
+_this_thread = _ThisThread()
+
+
+def on_trio_thread() -> bool:
+    return _this_thread.runs_trio
+
+
+def refuse_trio_thread() -> None:
+    if _this_thread.runs_trio:
+        raise RuntimeError(
+            "a codec, a log handler or a finaliser made a blocking call on the mesh's own "
+            "thread, which would have to wait for itself"
+        )
+
+
 class TrioThread:
     def __init__(self) -> None:
         self._posted: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
@@ -32,9 +51,6 @@ class TrioThread:
         self._thread = threading.Thread(target=self._run, name="trio-collective", daemon=True)
         self._thread.start()
 
-    def is_current(self) -> bool:
-        return threading.current_thread() is self._thread
-
     def post(self, function: Callable[..., object], *args: object) -> bool:
         """Have the thread call `function`, which must not raise. False if it has retired."""
         with self._lock:
@@ -48,10 +64,11 @@ class TrioThread:
             return True
 
     def join_if_retired(self) -> None:
-        if self.retired and not self.is_current():
+        if self.retired and not on_trio_thread():
             self._thread.join()
 
     def _run(self) -> None:
+        _this_thread.runs_trio = True
         try:
             trio.run(self._serve)
         finally:

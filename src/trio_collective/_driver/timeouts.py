@@ -1,18 +1,19 @@
 """Says what a call was waiting for when its time ran out."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from typing import Final
+
+import trio
 
 from .._api.mesh import Mesh
 from .._errors import Abandoned, CollectiveErrorGroup, causes
 from .._tag import END, MAIL_RECEIVE, MAIL_SEND, STOP, Tag, spell
+from .._text import name_ranks
 from .jobs import Job
 
-
-def check_timeout(name: str, seconds: object) -> None:
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
-        raise TypeError(f"{name} must be a number of seconds, not {seconds!r}")
-    if not seconds >= 0:
-        raise ValueError(f"{name} must be at least 0 seconds, not {seconds!r}")
+#: Seconds for which a timeout waits to hear who really stayed away, and between two looks.
+_PATIENCE: Final = 0.3
+_LOOK: Final = 0.002
 
 
 def failure_of(mesh: Mesh) -> CollectiveErrorGroup | None:
@@ -28,7 +29,12 @@ def own_abandonment(mesh: Mesh) -> Abandoned | None:
 
 def describe_waits(mesh: Mesh, lane: Hashable = None) -> str:
     """The calls in progress for a job on `lane`, or all of them."""
-    return "; and in ".join(spell(tag) for tag in mesh.statistics().waiting_in if _is_on(tag, lane))
+    waits = (wait for wait in mesh.statistics().waits if _is_on(wait.call, lane))
+    return "; and in ".join(_describe(wait.call, wait.ranks) for wait in waits)
+
+
+def _describe(call: Tag, ranks: tuple[int, ...]) -> str:
+    return f"{spell(call)}, waiting for {name_ranks(ranks)}" if ranks else spell(call)
 
 
 def _is_on(tag: Tag, lane: Hashable) -> bool:
@@ -40,17 +46,31 @@ def _is_on(tag: Tag, lane: Hashable) -> bool:
     return True
 
 
-def explain_timeout(mesh: Mesh, job: Job) -> Callable[[], TimeoutError]:
-    """Note the job's waits now, while they last, for an error that is made once it has ended."""
-    waits = describe_waits(mesh, job.lane)
-    if job.scope is not None:
-        message = f"timed out in {waits or job.name}"
-    else:
-        message = f"timed out before {job.name} could start" + (waits and f", behind {waits}")
+class Expiry:
+    """Notes a job's waits while they last, and is called for its error once it has ended."""
 
-    def make() -> TimeoutError:
-        error = TimeoutError(message)
-        error.__cause__ = failure_of(mesh)
+    def __init__(self, mesh: Mesh, job: Job) -> None:
+        self._mesh, self._had_failed = mesh, mesh.failure is not None
+        waits = describe_waits(mesh, job.lane)
+        if job.scope is not None:
+            self._when = f"in {waits or job.name}"
+        else:
+            self._when = f"before {job.name} could start" + (waits and f", behind {waits}")
+
+    async def learn_who_stayed_away(self) -> None:
+        """The ranks that a call waited for may only relay, so the engine asks all members."""
+        cause = None if self._had_failed else own_abandonment(self._mesh)
+        if cause is None or len(cause.call.members) <= 2:
+            return
+        with trio.move_on_after(_PATIENCE):
+            while not cause.activity:  # noqa: ASYNC110, since no event tells of the answers
+                await trio.sleep(_LOOK)
+        self._when = f"in {_describe(cause.call, cause.waiting_for)}"
+
+    def __call__(self) -> BaseException:
+        failure = failure_of(self._mesh)
+        if self._had_failed and failure is not None:
+            return failure
+        error = TimeoutError(f"timed out {self._when}")
+        error.__cause__ = failure
         return error
-
-    return make

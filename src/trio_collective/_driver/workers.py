@@ -16,7 +16,7 @@ import trio
 
 from .._api.mesh import Mesh
 from .jobs import Job
-from .timeouts import explain_timeout
+from .timeouts import Expiry
 
 #: Any finite deadline tells the engine that a call which has not begun may yet be withdrawn.
 _SOME_DAY: Final = 1e12
@@ -123,6 +123,8 @@ class Workers:
                         error = raised
                 if job.scope.cancelled_caught:
                     assert job.excuse is not None
+                    if isinstance(job.excuse, Expiry):
+                        await job.excuse.learn_who_stayed_away()
                     error = job.excuse()
             queue.popleft()
             if not queue:
@@ -154,7 +156,7 @@ class Workers:
 
     def _expire(self, job: Job) -> None:
         if job.excuse is None:
-            self.cancel(job, explain_timeout(self._mesh, job))
+            self.cancel(job, Expiry(self._mesh, job))
 
 
 def _is_cancellation(error: BaseException) -> bool:
