@@ -15,12 +15,20 @@ import trio
 
 from trio_collective import Reduce, join_mesh
 
-ROUNDS, CALLS = 60, 300
+ROUNDS, CALLS = 30, 512
 steps = itertools.count()
+
+
+async def two_calls(group):
+    await group.barrier()
+    await group.all_reduce(1, Reduce.SUM)
+
+
 WORKS = {
     "barrier": lambda group: group.barrier(),
     "all_reduce, one int": lambda group: group.all_reduce(1, Reduce.SUM),
-    "the same, a new label each time": lambda group: group.all_reduce(
+    "two calls in turn": two_calls,
+    "all_reduce, a new label each time": lambda group: group.all_reduce(
         1, Reduce.SUM, label=next(steps)
     ),
 }

@@ -24,7 +24,7 @@ async def one_late_barrier(mesh):
 async def test_each_rank_and_lane_has_a_track_and_each_call_a_slice(traces, autojump_clock):
     async def main(mesh):
         await trio.sleep(2 * mesh.rank)
-        await mesh.world.all_reduce([1, 2], Reduce.MAX, label="loads")
+        await mesh.world.all_reduce([1, 2], Reduce.MAX, label='100% "d')
         await mesh.world.on_lane("metrics").barrier(label=7)
 
     await run_ranks(2, main)
@@ -41,7 +41,7 @@ async def test_each_rank_and_lane_has_a_track_and_each_call_a_slice(traces, auto
         "mesh": 1,
         "group": 0,
         "call": 1,
-        "label": "loads",
+        "label": '100% "d',
         "waited_for": "rank 1 (rank1, pid 1001)",
     }
     assert late.start == late.end == 2_000_000
@@ -145,8 +145,8 @@ async def test_calls_reach_the_file_while_the_mesh_runs(traces, autojump_clock):
 
 async def test_memory_does_not_grow_with_the_calls(tmp_path, mock_clock, monkeypatch):
     monkeypatch.setattr(delays, "_MOST_OPEN_CALLS", 50)
-    monkeypatch.setattr(recording, "_MOST_DEFINITIONS", 50)
-    monkeypatch.setattr(recording, "_MOST_HELD_LINES", 50)
+    monkeypatch.setattr(recording, "_MOST_TAGS", 50)
+    monkeypatch.setattr(recording, "_MOST_HELD_BYTES", 5000)
 
     def peak(count):
         directory, places = tmp_path / str(count), [("a", 1), ("b", 2)]

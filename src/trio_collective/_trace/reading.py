@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import attrs
 
-from .recording import FILE_PATTERN, VERSION
+from .recording import FILE_PATTERN, NOBODY, VERSION
 
 _READ_SIZE = 1 << 14
 
@@ -85,11 +85,13 @@ class RankFile:
             for line in itertools.islice(_lines(self.path), 1, None):
                 position += 1
                 match json.loads(line):
-                    case [int(number), int(sequence), int(began), int(ended), last, label] if (
-                        number in definitions and began <= ended and (last is None or last in ranks)
+                    case [int(number), int(sequence), int(began), int(ended), int(rank), label] if (
+                        number in definitions
+                        and began <= ended
+                        and (rank == NOBODY or rank in ranks)
                     ):
                         self.duration, what = ended, definitions[number]
-                        last = None if last is None else int(last)
+                        last = None if rank == NOBODY else rank
                         yield EndedCall(
                             origin + ended, origin + began, self, what, sequence, last, label
                         )

@@ -34,9 +34,11 @@ from .._tag import Tag
 TRACE_VARIABLE: Final = "TRIO_COLLECTIVE_TRACE"
 VERSION: Final = 1
 FILE_PATTERN: Final = "rank*.jsonl"
+#: For `last`, in a call that waited for no rank.
+NOBODY: Final = -1
 
-_MOST_DEFINITIONS: Final = 1024
-_MOST_HELD_LINES: Final = 1024
+_MOST_TAGS: Final = 256
+_MOST_HELD_BYTES: Final = 1 << 16
 # With no timer, this is how much of its last activity a killed rank can take with it.
 _LONGEST_HELD_SECONDS: Final = 0.1
 
@@ -90,6 +92,8 @@ class Recorder:
     def __init__(self, directory: str, rank: int, places: list[tuple[str, int] | None]) -> None:
         self._entered = self._write_by = trio.current_time()
         self._numbers: dict[object, int] = {}
+        # By id, since hashing a tag costs as much as all the rest. Holding it keeps the id its own.
+        self._templates: dict[int, tuple[Tag, bytes]] = {}
         if (lead := _wall_clock_lead.get()) is None:
             _wall_clock_lead.set(lead := time.time() - self._entered)
         header = {
@@ -100,7 +104,7 @@ class Recorder:
             "epoch": round((self._entered + lead) * 1e6),
             "serial": next(_serials),
         }
-        self._lines = [json.dumps(header)]
+        self._held = bytearray()
         self._path = Path(directory, f"rank{rank}-{secrets.token_hex(6)}.jsonl")
         self._broken = False
         try:
@@ -108,54 +112,60 @@ class Recorder:
             self._path.parent.mkdir(parents=True, exist_ok=True)
         except (OSError, RuntimeError) as error:
             self._give_up(error)
+        self._add(header)
         self._write()
 
     def note_call(
         self, tag: Tag, sequence: int, began: float, ended: float, last: int | None
     ) -> None:
-        # All but the label, which may differ on every call.
-        key = tag.kind, tag.group, tag.lane, tag.members, tag.root, tag.op, tag.dtype, tag.shape
-        if (number := self._numbers.get(key)) is None:
-            number = self._define(key, tag)
-        label = tag.label
-        lines, entered = self._lines, self._entered
-        lines.append(
-            f"[{number},{sequence},{int((began - entered) * 1e6)},{int((ended - entered) * 1e6)},"
-            f"{'null' if last is None else last},"
-            f"{'null' if label is None else label if type(label) is int else json.dumps(label)}]"
-        )
-        if ended >= self._write_by or len(lines) >= _MOST_HELD_LINES:
+        _, template = self._templates.get(id(tag)) or self._prepare(tag)
+        entered, held = self._entered, self._held
+        last = NOBODY if last is None else last
+        held += template % (sequence, (began - entered) * 1e6, (ended - entered) * 1e6, last)
+        if ended >= self._write_by or len(held) >= _MOST_HELD_BYTES:
             self._write_by = ended + _LONGEST_HELD_SECONDS
             self._write()
 
     def finish(self, error: BaseException | None) -> None:
         left = int((trio.current_time() - self._entered) * 1e6)
-        self._lines.append(json.dumps({"left": left, "error": _in_brief(error)}))
+        self._add({"left": left, "error": _in_brief(error)})
         self._write()
 
-    def _define(self, key: object, tag: Tag) -> int:
-        if len(self._numbers) == _MOST_DEFINITIONS:
+    def _prepare(self, tag: Tag) -> tuple[Tag, bytes]:
+        """Make the line for a tag's calls, with gaps for what differs between them."""
+        if len(self._templates) == _MOST_TAGS:
+            self._templates.clear()
             self._numbers.clear()
-        self._numbers[key] = number = len(self._numbers)
-        definition = {
-            "define": number,
-            "kind": tag.kind,
-            "name": str(attrs.evolve(tag, label=None)),
-            "group": tag.group,
-            "lane": tag.lane,
-            "members": tag.members,
-        }
-        self._lines.append(json.dumps(definition))
-        return number
+        # All but the label, which may be new on every call.
+        key = tag.kind, tag.group, tag.lane, tag.members, tag.root, tag.op, tag.dtype, tag.shape
+        if (number := self._numbers.get(key)) is None:
+            self._numbers[key] = number = len(self._numbers)
+            definition = {
+                "define": number,
+                "kind": tag.kind,
+                "name": str(attrs.evolve(tag, label=None)),
+                "group": tag.group,
+                "lane": tag.lane,
+                "members": tag.members,
+            }
+            self._add(definition)
+        label = (
+            tag.label if isinstance(tag.label, int) else json.dumps(tag.label).replace("%", "%%")
+        )
+        entry = self._templates[id(tag)] = tag, f"[{number},%d,%d,%d,%d,{label}]\n".encode()
+        return entry
+
+    def _add(self, record: object) -> None:
+        self._held += f"{json.dumps(record)}\n".encode()
 
     def _write(self) -> None:
-        lines, self._lines = self._lines, []
+        held, self._held = self._held, bytearray()
         if self._broken:
             return
         # Opened each time, so that no forked child or leak holds it, nor a buffer to write twice.
         try:
-            with self._path.open("a", encoding="ascii") as file:
-                file.write("\n".join(lines) + "\n")
+            with self._path.open("ab") as file:
+                file.write(held)
         except OSError as error:
             self._give_up(error)
 
