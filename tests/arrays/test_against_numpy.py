@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from numpy.lib.stride_tricks import sliding_window_view
 
 from trio_collective import Reduce, Settings
 
@@ -112,6 +113,20 @@ def test_arrays_may_be_empty_strided_swapped_and_overlapping(call, data):
 
     with cutting():
         VIRTUAL["memory"]().run(size, body, Settings(window=data.draw(st.sampled_from([1, 2**20]))))
+
+
+@pytest.mark.parametrize("call", ["reduce_scatter", "scatter_array"])
+def test_out_may_be_one_of_several_rows_that_overlap(memory, call):
+    lines = arguments_for("all_reduce", 3, (22,), "i8")
+    tables = [sliding_window_view(line.copy(), 20) for line in lines]
+
+    async def body(mesh):
+        line, me = lines[mesh.rank], mesh.rank
+        table, out = sliding_window_view(line, 20), line[me : me + 20]
+        assert_same(await make(mesh.world, call, table, 1, out=out), expected(call, tables, me, 1))
+
+    with in_tiny_blocks():
+        memory.run(3, body)
 
 
 def test_arrays_of_several_blocks_cross_every_transport(transport):

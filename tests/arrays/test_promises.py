@@ -8,7 +8,7 @@ import trio
 
 from trio_collective import Abandoned, Desync, PeerFailed, Reduce
 
-from ..behaviour.transports import TS, Loopback, MiB, cause, messages_sent
+from ..behaviour.transports import TS, Fake, Loopback, MiB, cause, messages_sent
 from .model import BFLOAT16, BY_ROW, CALLS, REDUCTIONS, ROOTED, assert_same, in_tiny_blocks, make
 
 NEW_CALLS = [call for call in CALLS if call != "all_reduce"]
@@ -108,6 +108,16 @@ def test_a_call_that_is_cancelled_half_way_names_the_absent_member(memory, call)
             assert cause(outcome, Abandoned).waiting_for == (1 - sender,)
 
 
+def test_a_worker_that_idles_in_a_broadcast_logs_no_stall(caplog):
+    async def body(mesh):
+        await trio.sleep(0 if mesh.rank else 100)
+        await mesh.world.broadcast_array(np.ones(300))
+
+    with in_tiny_blocks():
+        Fake(latency=1).run(2, body)
+    assert not caplog.records
+
+
 def test_a_readers_failure_reaches_a_root_that_waits_for_it(virtual):
     async def body(mesh):
         if mesh.rank == 1:
@@ -132,7 +142,7 @@ def test_the_rust_wire_refuses_before_anything_is_sent(memory, call):
 
 
 @pytest.mark.parametrize("call", CALLS)
-def test_a_late_member_is_sent_two_blocks_at_most(memory, call):
+def test_a_late_member_is_sent_four_blocks_at_most(memory, call):
     late = int(call != "gather_array")
 
     async def body(mesh):
@@ -144,7 +154,7 @@ def test_a_late_member_is_sent_two_blocks_at_most(memory, call):
         return waiting
 
     with in_tiny_blocks():
-        assert 1 <= memory.run(2, body)[late] <= 2
+        assert 1 <= memory.run(2, body)[late] <= 4
 
 
 @pytest.mark.parametrize("step", [1, -1], ids=["contiguous", "reversed"])

@@ -1,7 +1,7 @@
 """The calls that move arrays: block by block, straight into the result.
 
 In each round of a call, one block of each row goes to those that need it. No member gets more
-than two blocks ahead of another, so what waits in the channels does not grow with the array.
+than `AHEAD` blocks ahead of another, so what waits in the channels does not grow with the array.
 """
 
 import math
@@ -19,6 +19,9 @@ from .seat import Seat
 
 #: Bytes of one block: small enough to be used while it is still in cache.
 BLOCK: Final = 2**20
+#: Blocks that a sender may be ahead of a reader. Fewer leave cores idle. Beyond 5, with a tiny
+#: window, the reader could wait to send an empty message while the sender waits to send a block.
+AHEAD: Final = 4
 #: A peer's last two blocks are kept for reuse, which in a larger group would add up.
 RECYCLE_UP_TO_MEMBERS: Final = 16
 #: Up to this many bytes, a copy or an allocation costs less than avoiding it.
@@ -153,12 +156,10 @@ async def _move(
     with call:
         for number, run in enumerate(rounds):
             sends = [(payload_of(read(row, run)), channels) for row, channels in gives]
-            if 0 < number < len(rounds) - 1:
-                parts = await call.exchange(sends or [(b"", to_tell)], sources or to_hear)
-                seat.check_lengths(call, parts, to_hear, 0)
-            else:
-                parts = await call.exchange(sends, sources)
-            call.quiet = False
+            tells = to_tell and 0 < number <= len(rounds) - AHEAD
+            hears = to_hear if AHEAD <= number + 1 < len(rounds) else []
+            parts = await call.exchange([(b"", to_tell)] if tells else sends, hears or sources)
+            seat.check_lengths(call, parts, hears, 0)
             if result is None:
                 continue
             seat.check_lengths(call, parts, sources, len(run) * dtype.itemsize)

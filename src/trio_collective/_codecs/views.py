@@ -21,7 +21,7 @@ _LONGEST_NAME: Final = 100
 _DLPACK_CPU: Final = 1
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Element:
     """An element type, the same for a tensor and for a numpy array of either byte order."""
 
@@ -71,16 +71,19 @@ class View:
     def safe_from(self, result: "View", row: int) -> "View":
         """These values, copied if filling `result` block by block could spoil an unread one.
 
-        It cannot if one of the two is exactly the other, or the other's row `row`.
+        It cannot if one of the two is exactly the other, or is the other's row `row` alone.
         """
         ours, theirs = self.memory, result.memory
         if self.owner is result.owner or not np.may_share_memory(ours, theirs):
             return self
+        other_rows: tuple[Array, ...] = ()
         if ours.ndim > theirs.ndim:
-            ours = ours[row, ...]
+            # They can overlap this one, as a sliding window's do.
+            ours, other_rows = ours[row, ...], (ours[:row], ours[row + 1 :])
         elif ours.ndim < theirs.ndim:
             theirs = theirs[row, ...]
-        if (ours.ctypes.data, ours.strides) == (theirs.ctypes.data, theirs.strides):
+        same = (ours.ctypes.data, ours.strides) == (theirs.ctypes.data, theirs.strides)
+        if same and not any(np.may_share_memory(rows, theirs) for rows in other_rows):
             return self
         return View(self.owner, self.element, self.memory.copy())
 
@@ -214,36 +217,46 @@ def _view_of_tensor(tensor: Any, what: str) -> View:
         raise TypeError(f"{what} is a tensor on {tensor.device}; only CPU tensors can be sent")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(f"{what} is a sparse, nested or quantized tensor, and must be a dense one")
-    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if wraps or not _has_memory(tensor):
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"{what} is a {type(tensor).__name__} with no memory of its own")
-    plain = tensor.detach() if tensor.requires_grad else tensor
+    plain = tensor
     if tensor.is_conj() or tensor.is_neg():
-        plain = plain.resolve_conj().resolve_neg()
-    element, stand_in = _tensor_element(tensor.dtype)
-    if stand_in is not None:
-        plain = plain.view(stand_in)
-    # Through an alias, because `numpy()` forbids a tensor's storage ever to be resized again.
-    memory = torch.from_dlpack(torch.to_dlpack(plain)).numpy()
-    return View(tensor, element, memory if stand_in is None else memory.view(f"u{memory.itemsize}"))
+        plain = tensor.detach().resolve_conj().resolve_neg()
+    element, dtype = _tensor_element(tensor.dtype)
+    return View(tensor, element, np.asarray(_TensorMemory(plain, dtype, what)))
 
 
-def _has_memory(tensor: Any) -> bool:
-    """Storage can be freed under its tensors, as FSDP does, and reading one would then crash."""
-    if not tensor.numel():
-        return True
-    storage, last = tensor.untyped_storage(), tensor.storage_offset()
-    for length, step in zip(tensor.shape, tensor.stride(), strict=True):
-        last += (length - 1) * step
-    return bool(storage.data_ptr() and last * tensor.itemsize < storage.nbytes())
+class _TensorMemory:
+    """Shows numpy a tensor. `Tensor.numpy` would forbid its storage ever to be resized again."""
+
+    __slots__ = ("__array_interface__", "_keep_alive")
+
+    def __init__(self, tensor: Any, dtype: np.dtype[Any], what: str) -> None:
+        self._keep_alive = storage = tensor.untyped_storage()
+        shape, size = tuple(tensor.shape), dtype.itemsize
+        address, start = storage.data_ptr(), tensor.storage_offset() * size
+        strides, extent = None, math.prod(shape) * size
+        if not tensor.is_contiguous():
+            strides = tuple(step * size for step in tensor.stride())
+            extent = size + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+        # Storage can be freed under its tensors, as FSDP does, and reading one would then crash.
+        if extent and not (address and start + extent <= storage.nbytes()):
+            raise TypeError(f"{what} is a tensor with no memory: its storage has been freed")
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": dtype.str,
+            "shape": shape,
+            "strides": strides,
+            "data": (address + start, False) if extent else bytearray(),
+        }
 
 
 @functools.cache
-def _tensor_element(dtype: Any) -> tuple[Element, Any]:
-    """The element type, and torch's ints of the same width if numpy has no such type."""
-    torch = sys.modules["torch"]
+def _tensor_element(dtype: Any) -> tuple[Element, np.dtype[Any]]:
+    """The element type, and the dtype as which numpy sees a tensor's memory."""
     try:
-        return _numpy_element(torch.empty(0, dtype=dtype, device="cpu").numpy().dtype), None
+        empty = sys.modules["torch"].empty(0, dtype=dtype, device="cpu")
+        element = _numpy_element(empty.numpy().dtype)
     except TypeError:
         element = _foreign_element(str(dtype).removeprefix("torch."), dtype.itemsize)
-        return element, getattr(torch, f"int{8 * dtype.itemsize}")
+    return element, element.dtype.newbyteorder("=")
