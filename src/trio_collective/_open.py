@@ -1,5 +1,6 @@
 """The three ways to open a mesh."""
 
+import functools
 import logging
 import math
 import ssl
@@ -220,11 +221,12 @@ async def _open(
 ) -> AsyncIterator[Mesh]:
     """`exposed` says that only the settings can keep strangers out."""
     strangers_can_join = exposed and settings.secret is None and settings.tls is None
-    check_trust(settings.codec, strangers_can_join=strangers_can_join)
+    check_codec = functools.partial(check_trust, strangers_can_join=strangers_can_join)
+    check_codec(settings.codec)
     async with recorded(open_engine(rank, size, settings, connect)) as engine:
         found = "" if launcher is None else f" (launcher: {launcher})"
         _logger.info("rank %d of %d is connected%s", rank, size, found)
-        yield Mesh(engine, strangers_can_join=strangers_can_join)
+        yield Mesh(engine, check_codec)
 
 
 def _warn_of_unchecked_peers(

@@ -7,10 +7,10 @@ import pytest
 import trio
 import trio.testing
 
-from trio_collective import Abandoned, Reduce, Settings
+from trio_collective import Abandoned, PeerFailed, Reduce, Settings
 
 from .calls import COLLECTIVES
-from .transports import cause, messages_sent
+from .transports import cause, leaves, messages_sent
 
 CALLS = {
     **COLLECTIVES,
@@ -121,3 +121,49 @@ def test_a_body_that_ignores_an_abandoned_call_cannot_end_normally(transport):
             nursery.cancel_scope.cancel()
 
     assert [cause(outcome, Abandoned).rank for outcome in transport.outcomes(2, body)] == [0, 0]
+
+
+@pytest.mark.parametrize("cleanup", [0, 0.01, 0.9])
+def test_a_timeout_comes_out_as_itself_however_long_the_way_out_takes(virtual, cleanup):
+    async def keep_calling(group):
+        while True:
+            await group.barrier()
+            await trio.sleep(0.25)
+
+    async def body(mesh):
+        if mesh.rank == 1:
+            await trio.sleep_forever()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(keep_calling, mesh.group("own", [0]).on_lane("other"))
+            with trio.fail_after(5):
+                try:
+                    await mesh.world.barrier()
+                finally:
+                    with trio.CancelScope(shield=True):
+                        await trio.sleep(cleanup)
+
+    own, other = virtual.outcomes(2, body)
+    assert [type(leaf) for leaf in leaves(own)] == [trio.TooSlowError]
+    assert cause(other, Abandoned).culprits == (1,)
+
+
+@pytest.mark.parametrize(("cleanup", "told"), [(0.6, PeerFailed), (1.1, Abandoned)])
+def test_peers_hear_of_the_error_that_cancelled_a_call_if_it_leaves_within_a_second(
+    virtual, cleanup, told
+):
+    async def slow_to_cancel():
+        with trio.CancelScope(shield=True):
+            await trio.sleep(1 + cleanup)
+
+    async def body(mesh):
+        if mesh.rank == 1:
+            await trio.sleep_forever()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(mesh.world.barrier)
+            nursery.start_soon(slow_to_cancel)
+            await trio.sleep(1)
+            raise KeyError
+
+    own, other = virtual.outcomes(2, body)
+    assert [type(leaf) for leaf in leaves(own)] == [KeyError]
+    assert cause(other, told).rank == 0

@@ -24,7 +24,7 @@ def find_deadlock(transport, size, body, settings=None, *, formed_at=0):
     return errors
 
 
-def test_a8_each_of_two_ranks_names_the_other_as_root(virtual):
+def test_each_of_two_ranks_names_the_other_as_root(virtual):
     errors = find_deadlock(virtual, 2, lambda mesh: mesh.world.broadcast(root=1 - mesh.rank))
     for error in errors:
         assert sorted(error.cycle) == [0, 1]
@@ -208,3 +208,31 @@ def test_a_ring_of_waits_with_credit_on_its_way_is_none(valved):
             return trio.current_time()
 
     assert valved.run(3, body, Settings(window=1)) == [21] * 3
+
+
+def test_a_deadline_that_is_set_during_a_wait_keeps_it_out_of_a_deadlock(virtual):
+    async def body(mesh):
+        if mesh.rank == 1:
+            await trio.sleep(10)
+            return await mesh.world.broadcast(root=0)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(lambda: mesh.world.broadcast(root=1))
+            await trio.sleep(5)
+            nursery.cancel_scope.deadline = 20
+        return await mesh.world.broadcast(b"after all", root=0)
+
+    assert virtual.run(2, body) == [b"after all"] * 2
+
+
+def test_a_deadline_that_is_lifted_during_a_wait_lets_the_deadlock_be_found(virtual):
+    async def body(mesh):
+        async with trio.open_nursery() as nursery:
+            nursery.cancel_scope.deadline = 20 if mesh.rank == 0 else float("inf")
+            nursery.start_soon(lambda: mesh.world.broadcast(root=1 - mesh.rank))
+            await trio.sleep(5)
+            nursery.cancel_scope.deadline = float("inf")
+            await trio.sleep(3)
+            pytest.fail("it was not found in time")
+
+    for outcome in virtual.outcomes(2, body):
+        assert cause(outcome, Deadlock).culprits == (0, 1)

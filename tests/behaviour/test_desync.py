@@ -33,7 +33,7 @@ def differences(outcomes, field):
     return getattr(first.expected, field), getattr(first.received, field)
 
 
-def test_a1_different_operators(transport):
+def test_different_operators(transport):
     outcomes = clash(
         transport,
         lambda mesh: mesh.world.all_reduce([1, 9], MAX),
@@ -42,7 +42,7 @@ def test_a1_different_operators(transport):
     assert differences(outcomes, "op") == ("MAX", "SUM")
 
 
-def test_a2_a_reduction_against_a_gather_of_as_many_bytes(transport):
+def test_a_reduction_against_a_gather_of_as_many_bytes(transport):
     outcomes = clash(
         transport,
         lambda mesh: mesh.world.all_reduce([1], SUM),
@@ -56,7 +56,7 @@ def test_a2_a_reduction_against_a_gather_of_as_many_bytes(transport):
     [(1, 1.0), ([1, 2], [1.0, 2.0]), *((np.ones(n, "i8"), np.ones(n)) for n in (2, 200_000))],
     ids=["number", "list", "array", "large array"],
 )
-def test_a3_ints_against_floats_of_equal_length(transport, ints, floats):
+def test_ints_against_floats_of_equal_length(transport, ints, floats):
     outcomes = clash(
         transport,
         lambda mesh: mesh.world.all_reduce(ints, SUM),
@@ -73,18 +73,18 @@ def test_a3_ints_against_floats_of_equal_length(transport, ints, floats):
     [lambda group, v: group.all_reduce(v, SUM), lambda group, v: group.all_gather_i64(v)],
     ids=["all_reduce", "all_gather_i64"],
 )
-def test_a4_different_lengths(transport, either_wire, call, lengths):
+def test_different_lengths(transport, either_wire, call, lengths):
     both = [lambda mesh: call(mesh.world, [1] * lengths[mesh.rank])] * 2
     errors = [cause(o, LengthMismatch) for o in clash(transport, *both, settings=either_wire)]
     assert [(e.rank, e.expected, e.found) for e in errors] == [(1, *lengths), (0, *lengths[::-1])]
 
 
-def test_a5_two_roots_of_one_last_broadcast(transport):
+def test_two_roots_of_one_last_broadcast(transport):
     outcomes = transport.outcomes(2, lambda mesh: mesh.world.broadcast(b"mine", root=mesh.rank))
     assert differences(outcomes, "root") == (0, 1)
 
 
-def test_a6_one_id_with_two_member_orders(transport):
+def test_one_id_with_two_member_orders(transport):
     outcomes = clash(
         transport,
         lambda mesh: mesh.group(1, [0, 1]).all_gather(b"a"),
@@ -95,13 +95,13 @@ def test_a6_one_id_with_two_member_orders(transport):
 
 
 @pytest.mark.parametrize("labels", [("load", "save"), (None, 0), (1, "1"), ("", None)], ids=repr)
-def test_a9_equal_calls_with_different_labels(transport, labels):
+def test_equal_calls_with_different_labels(transport, labels):
     both = [lambda mesh: mesh.world.all_reduce(1, SUM, label=labels[mesh.rank])] * 2
     assert differences(clash(transport, *both), "label") == labels
 
 
 @pytest.mark.parametrize("kind", COLLECTIVES)
-def test_a9_every_call_carries_its_kind_and_label(memory, kind):
+def test_every_call_carries_its_kind_and_label(memory, kind):
     async def body(mesh):
         await COLLECTIVES[kind](mesh.world, label="alike")
         await COLLECTIVES[kind](mesh.world, label=mesh.rank)

@@ -27,7 +27,7 @@ def test_a_rank_that_finishes_first_waits_for_the_others(virtual):
     assert virtual.launch(3, main) == [(30, None)] * 3
 
 
-def test_b3_a_broadcast_outlives_its_roots_body(virtual, either_wire):
+def test_a_broadcast_outlives_its_roots_body(virtual, either_wire):
     payload = pattern(10_000_000)
 
     async def body(mesh):

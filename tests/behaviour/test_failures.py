@@ -190,7 +190,7 @@ def test_the_first_cause_survives_uneven_links(seed):
     assert [cause(o, PeerClosed).rank for o in fake.outcomes(4, body)[:3]] == [3] * 3
 
 
-def test_b2_the_others_get_the_traceback_of_a_rank_that_raises(transport):
+def test_the_others_get_the_traceback_of_a_rank_that_raises(transport):
     mistake = ValueError("bad batch")
 
     async def load_batch(mesh):
@@ -221,7 +221,7 @@ def test_b2_the_others_get_the_traceback_of_a_rank_that_raises(transport):
     ],
     ids=lambda make: type(make()).__name__,
 )
-def test_b4_what_the_body_raises_leaves_the_block_as_itself(transport, make):
+def test_what_the_body_raises_leaves_the_block_as_itself(transport, make):
     mine = make()
 
     async def body(mesh):
@@ -235,7 +235,7 @@ def test_b4_what_the_body_raises_leaves_the_block_as_itself(transport, make):
     assert cause(other, PeerFailed).rank == 0
 
 
-def test_b4_cancellation_leaves_the_block_as_cancellation(transport):
+def test_cancellation_leaves_the_block_as_cancellation(transport):
     async def main(rank, opening):
         with trio.CancelScope() as scope:
             try:

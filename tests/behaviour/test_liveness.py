@@ -5,7 +5,7 @@ import math
 import pytest
 import trio
 
-from trio_collective import PeerLost, Reduce, Settings, causes
+from trio_collective import CollectiveErrorGroup, PeerLost, Reduce, Settings, Wire, causes
 
 from .transports import Fake, KiB, MiB, cause, pattern
 
@@ -19,7 +19,7 @@ ACTIVITIES = {
 
 @pytest.mark.parametrize("liveness", [2, 5, 30])
 @pytest.mark.parametrize("activity", ACTIVITIES)
-def test_b9_a_host_that_vanishes_is_lost_within_liveness(activity, liveness):
+def test_a_host_that_vanishes_is_lost_within_liveness(activity, liveness):
     fake, noticed_at = Fake(latency=0.001), []
 
     async def body(mesh):
@@ -41,7 +41,7 @@ def test_b9_a_host_that_vanishes_is_lost_within_liveness(activity, liveness):
     assert CUT_AT < min(noticed_at) <= max(noticed_at) <= CUT_AT + liveness + 0.01
 
 
-def test_b9_a_link_that_fails_one_way_is_lost_too():
+def test_a_link_that_fails_one_way_is_lost_too():
     fake = Fake()
 
     async def body(mesh):
@@ -54,7 +54,7 @@ def test_b9_a_link_that_fails_one_way_is_lost_too():
 
 @pytest.mark.parametrize(("liveness", "outage"), [(30, 24), (math.inf, 300)])
 @pytest.mark.parametrize("length", [None, 8, MiB], ids=["idle", "small call", "mid-send"])
-def test_b9_a_shorter_partition_is_harmless(liveness, outage, length):
+def test_a_shorter_partition_is_harmless(liveness, outage, length):
     fake, payload = Fake(latency=0.001), pattern(length or 0)
 
     async def interrupt():
@@ -82,3 +82,34 @@ def test_a_rank_that_idles_or_does_not_read_is_never_lost():
         return await mesh.world.all_reduce(1, Reduce.SUM)
 
     assert Fake().run(2, body, Settings(liveness=2, window=KiB)) == [2, 2]
+
+
+def test_a_peer_whose_event_loop_stops_is_lost_if_unresponsive_is_set(valved):
+    async def main(rank, opening):
+        try:
+            async with opening:
+                await trio.sleep(10)
+                for stream in valved.ends[2].values():
+                    stream.hold_after(0)
+                await trio.sleep_forever()
+        except CollectiveErrorGroup as error:
+            return cause(error, PeerLost).rank, trio.current_time()
+
+    for rank, at in valved.launch(3, main, Settings(unresponsive=4))[:2]:
+        assert rank == 2
+        assert 14 <= at <= 15
+
+
+def test_a_peer_that_only_idles_is_not_unresponsive(virtual):
+    async def body(mesh):
+        await trio.sleep(20 * mesh.rank)
+        await mesh.world.barrier()
+        await trio.sleep(20 * mesh.rank)
+        return mesh.rank
+
+    assert virtual.run(2, body, [Settings(unresponsive=2), Settings()]) == [0, 1]
+
+
+def test_the_rust_wire_cannot_tell_that_a_peer_is_unresponsive():
+    with pytest.raises(ValueError, match="unresponsive"):
+        Settings(wire=Wire.TS_COLLECTIVE, unresponsive=1)

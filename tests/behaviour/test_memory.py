@@ -15,7 +15,7 @@ from .transports import Fake, KiB, MiB, cause, pattern
 OVERHEAD = KiB
 
 
-def test_b11_a_root_that_runs_ahead_is_held_and_another_lane_keeps_working(virtual):
+def test_a_root_that_runs_ahead_is_held_and_another_lane_keeps_working(virtual):
     window, payload, count = 2 * MiB, pattern(250_000), 160
     sent = []
 
@@ -121,7 +121,7 @@ def _header(wire, size):
 
 
 @pytest.mark.parametrize("size", [2**50, 2**64 - 1, 2**32 + 1])
-def test_b12_a_header_that_claims_too_much_allocates_nothing(valved, either_wire, size):
+def test_a_header_that_claims_too_much_allocates_nothing(valved, either_wire, size):
     async def body(mesh):
         await trio.sleep(1)
         if mesh.rank == 0:

@@ -8,7 +8,7 @@ import trio
 
 from trio_collective import Abandoned, Reduce, Settings
 
-from .transports import Fake, KiB, cause, leaves
+from .transports import EVERY, Fake, KiB, cause, leaves
 
 SOON = Settings(stall_warning=10)
 
@@ -112,7 +112,7 @@ def test_waiting_for_credit_is_logged(virtual, warnings_logged, by_mail):
     assert "for rank 1" in report
 
 
-def check_b10(transport, size, warnings_logged, *, impatient):
+def check_the_absent_are_named(transport, size, warnings_logged, *, impatient):
     async def body(mesh):
         await mesh.group(f"own {mesh.rank}", [mesh.rank]).barrier(label=f"last of {mesh.rank}")
         if mesh.rank in (2, 4):
@@ -141,15 +141,15 @@ def check_b10(transport, size, warnings_logged, *, impatient):
 
 
 @pytest.mark.parametrize("impatient", [{1}, {0, 1, 3}], ids=["one deadline", "a shared one"])
-def test_b10_the_absent_ranks_are_named_with_their_last_calls(virtual, warnings_logged, impatient):
-    check_b10(virtual, 5, warnings_logged, impatient=impatient)
+def test_the_absent_ranks_are_named_with_their_last_calls(virtual, warnings_logged, impatient):
+    check_the_absent_are_named(virtual, 5, warnings_logged, impatient=impatient)
 
 
 @pytest.mark.parametrize(
     "impatient", [{0}, {16}, set(range(17)) - {2, 4}], ids=["top", "leaf", "all"]
 )
-def test_b10_they_are_named_through_a_tree_too(memory, warnings_logged, impatient):
-    check_b10(memory, 17, warnings_logged, impatient=impatient)
+def test_they_are_named_through_a_tree_too(memory, warnings_logged, impatient):
+    check_the_absent_are_named(memory, 17, warnings_logged, impatient=impatient)
 
 
 def test_a_timeout_inside_a_nursery_carries_the_note_too(virtual):
@@ -226,3 +226,41 @@ def test_statistics_show_the_call_in_progress():
             return [call.kind for call in mesh.statistics().waiting_in]
 
     assert Fake().run(2, body) == [["barrier"], []]
+
+
+def test_over_slow_links_only_the_absent_rank_is_named():
+    async def body(mesh):
+        if mesh.rank == 9:
+            await trio.sleep_forever()
+        with trio.move_on_after(5 if mesh.rank == 3 else math.inf):
+            await mesh.world.barrier()
+
+    for outcome in Fake(latency=0.13).outcomes(17, body):
+        error = cause(outcome, Abandoned)
+        assert error.waiting_for == (9,)
+        assert "in no call" in error.activity[9]
+
+
+def test_statistics_count_the_wait_in_progress(virtual):
+    async def body(mesh):
+        await trio.sleep(60 * (mesh.rank == 2))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(mesh.world.barrier)
+            await trio.sleep(30)
+            return mesh.statistics()
+
+    statistics = virtual.run(3, body)[0]
+    assert {rank: peer.seconds_waited for rank, peer in statistics.peers.items()} == {1: 0, 2: 30}
+    assert statistics.lanes[""].seconds_waited == 30
+    assert [(w.call.kind, w.seconds, w.ranks) for w in statistics.waits] == [("barrier", 30, (2,))]
+
+
+@pytest.mark.parametrize(
+    ("name", "link"),
+    [("memory", "stream"), ("tcp", "tcp"), ("rings", "shared memory"), ("unix", "shared memory")],
+)
+def test_statistics_name_each_peers_link(name, link):
+    async def body(mesh):
+        return mesh.statistics().peers[1 - mesh.rank].link
+
+    assert EVERY[name]().run(2, body) == [link] * 2

@@ -1,12 +1,15 @@
 """`request_stop`, `wait_stop_requested` and `ticks`."""
 
+import threading
+
 import pytest
 import trio
 import trio.testing
 
-from trio_collective import Reduce
+from trio_collective import PeerClosed, Reduce
+from trio_collective._engine.writer import Writer
 
-from .transports import Fake
+from .transports import EVERY, Fake, cause
 
 
 @pytest.mark.parametrize("asker", range(3))
@@ -135,3 +138,95 @@ def test_a_rank_that_waits_at_the_end_of_its_block_can_still_ask(virtual):
         return trio.current_time() >= 5
 
     assert virtual.launch(2, main) == [True, True]
+
+
+def test_stop_requested_tells_without_waiting(virtual):
+    async def body(mesh):
+        before = mesh.stop_requested
+        await mesh.world.barrier()
+        if mesh.rank == 0:
+            mesh.request_stop()
+        await mesh.world.barrier()
+        return before, mesh.stop_requested
+
+    assert virtual.run(2, body) == [(False, True)] * 2
+
+
+@pytest.mark.parametrize("name", ["tcp", "rings"])
+def test_another_thread_may_request_a_stop(name):
+    async def body(mesh):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(mesh.wait_stop_requested)
+            await mesh.world.barrier()
+            if mesh.rank == 0:
+                thread = threading.Thread(target=mesh.request_stop)
+                thread.start()
+                thread.join()
+        return mesh
+
+    for mesh in EVERY[name]().run(2, body):
+        mesh.request_stop()  # also once the event loop has gone
+        assert mesh.stop_requested
+
+
+def test_a_signal_handler_may_request_a_stop_in_the_middle_of_a_send(monkeypatch):
+    transport, meshes, send = EVERY["rings"](), [], Writer.send_inline
+
+    def interrupted(writer, frame):
+        sent = send(writer, frame[:5]) if meshes else 0
+        if sent:
+            # A handler runs on top of the frame that it interrupts, as this call does.
+            meshes.pop().request_stop()
+        return sent + send(writer, frame[sent:])
+
+    async def body(mesh):
+        await trio.sleep(mesh.rank)
+        if mesh.rank == 0:
+            meshes.append(mesh)
+        received = await mesh.world.broadcast(b"whole")
+        await mesh.wait_stop_requested()
+        return received
+
+    monkeypatch.setattr(Writer, "send_inline", interrupted)
+    assert transport.run(2, body) == [b"whole"] * 2
+
+
+def test_a_waiting_receiver_outlasts_its_source_until_the_stop_cancels_it(virtual):
+    async def body(mesh):
+        async with trio.open_nursery() as nursery:
+            if mesh.rank == 1:
+                nursery.start_soon(lambda: mesh.mailbox("box").receive(source=0))
+            async for _ in mesh.world.ticks(0.1):
+                mesh.request_stop()
+            await trio.sleep(0.9 * mesh.rank)
+            nursery.cancel_scope.cancel()
+        return "ended"
+
+    assert virtual.run(2, body) == ["ended"] * 2
+
+
+@pytest.mark.parametrize(("begins", "fails"), [(0, 6), (7, 7)], ids=["waiting", "begun later"])
+def test_a_receiver_whose_source_has_finished_fails(virtual, begins, fails):
+    async def body(mesh):
+        await trio.sleep(begins if mesh.rank else 5)
+        try:
+            if mesh.rank:
+                await mesh.mailbox("box").receive(source=0)
+        finally:
+            assert trio.current_time() == (fails if mesh.rank else 5)
+
+    assert [cause(outcome, PeerClosed).rank for outcome in virtual.outcomes(2, body)] == [0, 0]
+
+
+@pytest.mark.parametrize("turns", range(6))
+def test_the_grace_holds_whenever_after_a_receive_began_its_source_finishes(turns):
+    async def body(mesh):
+        await trio.sleep(1)
+        for _ in range(turns if mesh.rank else 0):
+            await trio.lowlevel.checkpoint()
+        if mesh.rank and not mesh._engine.peers[0].finished:
+            with trio.move_on_after(0.9):
+                await mesh.mailbox("box").receive(source=0)
+        return "ended"
+
+    assert EVERY["rings"]().run(2, body) == ["ended"] * 2

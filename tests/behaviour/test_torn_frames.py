@@ -72,13 +72,13 @@ payloads = pytest.mark.parametrize("payload", [SMALL, LARGE], ids=["small", "lar
 
 @payloads
 @pytest.mark.parametrize("resumes", [False, True], ids=["stalled", "resuming"])
-def test_b5_a_sender_is_cancelled_at_every_offset(either_wire, payload, resumes):
+def test_a_sender_is_cancelled_at_every_offset(either_wire, payload, resumes):
     for offset in offsets(payload, either_wire):
         valved, faults = over_a_valve(offset, resumes)
         cancel_the_sender(valved, payload, either_wire, **faults)
 
 
-def test_b5_a_sender_is_cancelled_at_every_offset_of_an_inline_send():
+def test_a_sender_is_cancelled_at_every_offset_of_an_inline_send():
     for room in offsets(SMALL, None)[1:]:
         fake = Fake(buffer_size=room)
         network = fake.network
@@ -104,7 +104,7 @@ def cancel_the_receiver(offset, payload, settings):
 
 
 @payloads
-def test_b5_a_receiver_cancelled_at_every_offset_loses_nothing(either_wire, payload):
+def test_a_receiver_cancelled_at_every_offset_loses_nothing(either_wire, payload):
     for offset in offsets(payload, either_wire):
         assert cancel_the_receiver(offset, payload, either_wire) == [payload] * 2
 

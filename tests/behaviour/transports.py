@@ -18,6 +18,7 @@ from trio_collective import (
     Listener,
     Settings,
     Wire,
+    _open,
     causes,
     open_mesh,
     wrap_streams,
@@ -101,12 +102,7 @@ class Streams(Transport):
 
 
 class Loopback(Transport):
-    """Real sockets. Without `rings`, shared memory takes the form that other processors get."""
-
     virtual = False
-
-    def __init__(self, *, shared_memory=False, rings=True):
-        self._shared_memory, self._rings = shared_memory, rings
 
     async def _start(self, size, live):
         listeners = [await Listener.bind("127.0.0.1") for _ in range(size)]
@@ -116,11 +112,30 @@ class Loopback(Transport):
                 nursery.start_soon(live, rank, partial(self._open, rank, listener, addresses))
 
     def _open(self, rank, listener, addresses, settings):
-        settings = attrs.evolve(settings or Settings(), shared_memory=self._shared_memory)
+        settings = attrs.evolve(settings or Settings(), shared_memory=False)
         return open_mesh(rank, listener, addresses, settings=settings)
 
+
+class Neighbours(Streams):
+    """Shared memory; without `rings`, in the form that other processors get.
+
+    The ranks meet over Unix sockets, on which nothing is ever in flight, so time can be virtual.
+    """
+
+    def __init__(self, *, rings):
+        super().__init__(lambda: map(trio.SocketStream, trio.socket.socketpair()))
+        self._rings = rings
+
     def launch(self, size, main, settings=None):
-        with mock.patch.object(moving, "RINGS", moving.RINGS and self._rings):
+        open_engine = _open.open_engine
+
+        def open_and_move(rank, size, settings, connect):
+            return open_engine(rank, size, attrs.evolve(settings, shared_memory=True), connect)
+
+        with (
+            mock.patch.object(moving, "RINGS", moving.RINGS and self._rings),
+            mock.patch.object(_open, "open_engine", open_and_move),
+        ):
             return super().launch(size, main, settings)
 
 
@@ -144,13 +159,10 @@ VIRTUAL = {
     "memory": partial(Streams, trio.testing.memory_stream_pair),
     "lockstep": partial(Streams, trio.testing.lockstep_stream_pair),
     "fake": Fake,
+    "rings": partial(Neighbours, rings=True),
+    "unix": partial(Neighbours, rings=False),
 }
-REAL = {
-    "tcp": Loopback,
-    "rings": partial(Loopback, shared_memory=True),
-    "unix": partial(Loopback, shared_memory=True, rings=False),
-}
-EVERY = VIRTUAL | REAL
+EVERY = {**VIRTUAL, "tcp": Loopback}
 
 
 def leaves(outcome):

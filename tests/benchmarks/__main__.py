@@ -1,10 +1,11 @@
-"""Measures this library beside the Rust reference, gloo and mpi4py, over loopback TCP."""
+"""Measures this library beside the Rust reference, gloo and mpi4py, on one host."""
 
 import argparse
+import re
 from pathlib import Path
 
 from . import comparison
-from .contenders import CONTENDERS
+from .contenders import CONTENDERS, Baseline
 from .scenarios import SCENARIOS
 from .works import BY_RANKS, BY_SIZE, TARGETS
 
@@ -16,6 +17,8 @@ def main():
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--against", nargs="*", choices=names[1:], default=names[1:])
     parser.add_argument("--ranks", nargs="+", type=int, help="compare only at these sizes")
+    parser.add_argument("--works", default="", help="compare only works whose names match this")
+    parser.add_argument("--baseline", type=Path, help="another version's src/, to compare with")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plots", type=Path, default=Path("docs/plots"), metavar="FOLDER")
     arguments = parser.parse_args()
@@ -23,8 +26,9 @@ def main():
     works = [*TARGETS] if "targets" in arguments.only else []
     works += BY_RANKS + BY_SIZE if "curves" in arguments.only else []
     works = [work for work in works if not arguments.ranks or work.ranks in arguments.ranks]
+    works = [work for work in works if re.search(arguments.works, str(work))]
     if works:
-        present = []
+        present = [Baseline(arguments.baseline)] if arguments.baseline else []
         for contender in CONTENDERS:
             if contender.name in ("ours", *arguments.against):
                 if reason := contender.missing():
@@ -34,7 +38,7 @@ def main():
         results = comparison.measure(present, works, arguments.rounds)
         names = [contender.name for contender in present]
         comparison.report(results, names, works)
-        if "curves" in arguments.only and not arguments.ranks:
+        if "curves" in arguments.only and not (arguments.ranks or arguments.works):
             comparison.draw(results, names, arguments.plots)
     for name, scenario in SCENARIOS.items():
         if name in arguments.only:

@@ -1,11 +1,14 @@
 """Runs the contenders in alternating rounds, and prints and draws the result."""
 
+import contextlib
 import itertools
+import os
 import statistics
+import subprocess
 import sys
 from collections import defaultdict
 
-from .works import BY_RANKS, BY_SIZE, TARGETS
+from .works import BUSY, BY_RANKS, BY_SIZE, TARGETS
 
 
 def print_table(header, rows):
@@ -18,19 +21,33 @@ def micros(seconds):
     return "" if seconds is None else f"{seconds * 1e6:,.0f}"
 
 
+@contextlib.contextmanager
+def busy_cores():
+    """A process that computes on every core, for two minutes at most."""
+    source = "import time\nend = time.time() + 120\nwhile time.time() < end: pass"
+    with contextlib.ExitStack() as stack:
+        for core in os.sched_getaffinity(0):
+            hog = stack.enter_context(subprocess.Popen([sys.executable, "-c", source]))
+            stack.callback(hog.kill)
+            os.sched_setaffinity(hog.pid, {core})
+        yield
+
+
 def measure(contenders, works, rounds):
     """Each figure's median over the rounds, by contender and work."""
     samples = defaultdict(list)
-    works = sorted(set(works), key=lambda work: (work.ranks, work.size, work.call))
-    for ranks, group in itertools.groupby(works, key=lambda work: work.ranks):
+    works = sorted(set(works), key=lambda work: (work.ranks, work.setting, work.size, work.call))
+    for (ranks, setting), group in itertools.groupby(works, lambda w: (w.ranks, w.setting)):
         group = list(group)
         for number in range(rounds):
-            print(f"{ranks} ranks, round {number + 1} of {rounds}", file=sys.stderr)
+            print(f"{ranks} ranks {setting}, round {number + 1} of {rounds}", file=sys.stderr)
             # Each goes first in turn.
             turn = number % len(contenders)
             for contender in contenders[turn:] + contenders[:turn]:
                 if own := [work for work in group if contender.supports(work)]:
-                    for work, result in zip(own, contender.measure(own), strict=True):
+                    with busy_cores() if setting == BUSY else contextlib.nullcontext():
+                        results = contender.measure(own)
+                    for work, result in zip(own, results, strict=True):
                         samples[contender.name, work].append(result)
     return {
         key: {

@@ -1,6 +1,7 @@
 """Starts each contender's ranks on loopback, one process a rank, and returns rank 0's figures."""
 
 import contextlib
+import functools
 import importlib.util
 import json
 import os
@@ -11,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from ..reference.peer import find_peer
+from .works import PACED, TCP
 
 ROOT = Path(__file__).parents[2]
 _DEADLINE = 600
@@ -39,7 +41,7 @@ def run_module(launcher, module, *arguments, environment=None):
 
 
 class Ours:
-    name = "ours"
+    name = program = "ours"
     max_ranks = 32
     slowness = 1
     environment = None
@@ -56,11 +58,28 @@ class Ours:
     def measure(self, works):
         jobs = json.dumps([(work.call, work.size, work.calls(self.slowness)) for work in works])
         launcher = self.launcher(works[0].ranks)
-        return run_module(launcher, "rank", self.name, jobs, environment=self.environment)
+        environment = dict(self.environment or {})
+        if works[0].setting == TCP:
+            environment["TRIO_COLLECTIVE_SHARED_MEMORY"] = "0"
+        return run_module(launcher, "rank", self.program, jobs, environment=environment)
 
 
-class Gloo(Ours):
-    name = "gloo"
+class Baseline(Ours):
+    """Another version of this library, such as the last release."""
+
+    name = "baseline"
+
+    def __init__(self, source):
+        self.environment = {"PYTHONPATH": str(source.resolve())}
+
+
+class Rival(Ours):
+    def supports(self, work):
+        return super().supports(work) and work.call not in (*PACED, "mail") and not work.setting
+
+
+class Gloo(Rival):
+    name = program = "gloo"
     max_ranks = 8
     slowness = 20
 
@@ -71,20 +90,14 @@ class Gloo(Ours):
         return None if importlib.util.find_spec("torch") else "torch is not installed"
 
 
-class Mpi(Ours):
-    name = "mpi4py"
+class Mpi(Rival):
+    name, program = "mpi-shm", "mpi4py"
     max_ranks = 4  # it spins, and more ranks than that on two cores measure only the scheduler
 
     def __init__(self):
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         self._mpiexec = shutil.which("mpiexec", path=path)
-        # Without these it would use shared memory.
-        self.environment = {
-            "MPIR_CVAR_NOLOCAL": "1",
-            "MPIR_CVAR_CH4_NETMOD": "ofi",
-            "FI_PROVIDER": "tcp",
-            "FI_TCP_IFACE": "lo",
-        }
+        self.environment = {"FI_TCP_IFACE": "lo"}
 
     def missing(self):
         found = self._mpiexec and importlib.util.find_spec("mpi4py")
@@ -95,6 +108,27 @@ class Mpi(Ours):
         return [self._mpiexec, *local, "-n", str(ranks)]
 
 
+class MpiOnTcp(Mpi):
+    name = "mpi-tcp"
+
+    def __init__(self):
+        super().__init__()
+        self.environment |= {
+            "MPIR_CVAR_NOLOCAL": "1",
+            "MPIR_CVAR_CH4_NETMOD": "ofi",
+            "FI_PROVIDER": "tcp",
+        }
+
+
+@functools.cache
+def _build_paced(folder):
+    """Against the crate's library, which its build leaves beside the peer."""
+    program, crate = Path(folder.name, "paced"), find_peer().parent
+    options = ["--edition", "2021", "-O", "-L", crate, "--extern", "ts_collective", "-o", program]
+    subprocess.run(["rustc", *options, Path(__file__).with_name("paced.rs")], check=True)
+    return program
+
+
 class Reference:
     name = "reference"
 
@@ -102,15 +136,27 @@ class Reference:
         return None if find_peer() else "the Rust reference is not there to be built"
 
     def supports(self, work):
-        return work.call in ("all_reduce", "all_gather")
+        return work.call in ("all_reduce", "all_gather", *PACED)
+
+    @functools.cached_property
+    def _folder(self):
+        return tempfile.TemporaryDirectory()
 
     def measure(self, works):
+        results = {}
+        if plain := [work for work in works if work.call not in PACED]:
+            results |= zip(plain, self._drive(find_peer(), plain), strict=True)
+        if paced := [work for work in works if work.call in PACED]:
+            results |= zip(paced, self._drive(_build_paced(self._folder), paced), strict=True)
+        return [results[work] for work in works]
+
+    def _drive(self, program, works):
         ranks = range(works[0].ranks)
         with contextlib.ExitStack() as stack:
             peers = []
             for rank in ranks:
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-                peer = stack.enter_context(subprocess.Popen([find_peer(), str(rank)], **pipes))
+                peer = stack.enter_context(subprocess.Popen([program, str(rank)], **pipes))
                 stack.callback(peer.kill)
                 peers.append(peer)
 
@@ -125,6 +171,7 @@ class Reference:
                 members, calls, cpu = ",".join(map(str, ranks)), work.calls(), _cpu(peers[0].pid)
                 micros = float(ask(f"time 0 {members} {work.call} {work.size} {calls}")[0])
                 cpu = (_cpu(peers[0].pid) - cpu) / (calls + calls // 10 + 1)
+                cpu = None if work.call in PACED else cpu
                 results.append({"mean": micros / 1e6, "p99": None, "cpu": cpu})
             return results
 
@@ -135,4 +182,4 @@ def _cpu(pid):
     return sum(int(file.read_text().split()[0]) for file in files) / 1e9
 
 
-CONTENDERS = [Ours(), Reference(), Gloo(), Mpi()]
+CONTENDERS = [Ours(), Reference(), Gloo(), MpiOnTcp(), Mpi()]

@@ -41,6 +41,15 @@ async def growth(mesh):
     return {str(size): statistics.median(each) for size, each in times.items()}
 
 
+async def idle(mesh):
+    await mesh.world.barrier()
+    cpu, seconds = time.process_time(), 10
+    if mesh.rank == 1:
+        await trio.sleep(seconds)
+    await mesh.world.barrier()
+    return {"share": (time.process_time() - cpu) / seconds}
+
+
 async def tick(lateness):
     while True:
         due = trio.current_time() + 0.001

@@ -1,5 +1,6 @@
 """One rank of one Python contender: `rank CONTENDER JOBS RESULT_FILE`."""
 
+import functools
 import itertools
 import json
 import os
@@ -7,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from .works import request
+from .works import PACED, request
 
 
 def p99(samples):
@@ -39,13 +40,35 @@ async def time_async_calls(call, barrier, calls):
     return summary(stamps, time.process_time() - cpu)
 
 
+async def time_paced_calls(call, work, each_round, rounds):
+    each = []
+    for _ in range(rounds):
+        until = time.perf_counter() + work
+        while time.perf_counter() < until:
+            pass
+        for _ in range(each_round):
+            await call()
+        each.append(time.perf_counter() - until)
+    return {"mean": sum(each) / len(each), "p99": p99(each), "cpu": None}
+
+
 def ours(jobs, _):
     import trio
 
     from trio_collective import Reduce, join_mesh
 
-    def prepare(world, name, size):
-        if name == "all_reduce":
+    async def round_trip(box, rank):
+        if rank == 0:
+            await box.send(1, to=1)
+        await box.receive(source=1 - rank)
+        if rank == 1:
+            await box.send(1, to=0)
+
+    def prepare(mesh, name, size):
+        world = mesh.world
+        if name == "mail":
+            return functools.partial(round_trip, mesh.mailbox("box"), mesh.rank)
+        if name == "all_reduce" or name in PACED:
             return lambda: world.all_reduce(1, Reduce.SUM)
         if name == "all_gather_object":
             value = request(world.index)
@@ -59,13 +82,16 @@ def ours(jobs, _):
         out = numpy.empty_like(values)
         return lambda: world.all_reduce(values, Reduce.SUM, out=out)
 
+    async def measure(mesh, name, size, calls):
+        call = prepare(mesh, name, size)
+        if name not in PACED:
+            return await time_async_calls(call, mesh.world.barrier, calls)
+        first, others, each_round = PACED[name]
+        return await time_paced_calls(call, others if mesh.rank else first, each_round, calls)
+
     async def main():
         async with join_mesh() as mesh:
-            world = mesh.world
-            return mesh.rank, [
-                await time_async_calls(prepare(world, name, size), world.barrier, calls)
-                for name, size, calls in jobs
-            ]
+            return mesh.rank, [await measure(mesh, *job) for job in jobs]
 
     return trio.run(main)
 

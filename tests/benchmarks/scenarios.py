@@ -44,6 +44,10 @@ def large():
     )
 
 
+def idle():
+    print(f"A rank that waits in a call uses {_load('idle', 4)['share']:.3%} of a core.\n")
+
+
 def polling():
     cases = {
         "2 ranks, back to back": _load("back_to_back"),
@@ -90,7 +94,7 @@ def messages():
     table = []
     for size in (2, 8, 16, 17, 32, 64, 256):
         chosen = _virtually(count, size)
-        with mock.patch.object(rows, "ONE_HOP_MEMBERS", size):
+        with mock.patch.object(rows, "suits_tree", lambda *_: False):
             table.append([size, chosen, _virtually(count, size)])
     print("One small `all_reduce`, as messages / the most that one rank sends / link delays:\n")
     print_table(["Ranks", "As built", "All-to-all"], table)
@@ -118,4 +122,10 @@ def fake_network():
     )
 
 
-SCENARIOS = {"large": large, "polling": polling, "messages": messages, "fake": fake_network}
+SCENARIOS = {
+    "large": large,
+    "idle": idle,
+    "polling": polling,
+    "messages": messages,
+    "fake": fake_network,
+}

@@ -6,7 +6,7 @@ import signal
 from .support import connected, finish
 
 
-def test_b7_a_sleeping_child_does_not_hide_that_its_parent_was_killed():
+def test_a_sleeping_child_does_not_hide_that_its_parent_was_killed():
     with connected(3, liveness=float("inf")) as (parent, *others):
         parent.tell("fork", "sleeps")
         child = parent.expect("forked")

@@ -14,7 +14,7 @@ from .support import bind, connect, connected, finish, started
 
 
 @pytest.mark.parametrize("wire_is_busy", [False, True], ids=["idle", "with data unread"])
-def test_b1_a_waiting_rank_and_a_busy_one_both_name_the_killed_one(wire_is_busy):
+def test_a_waiting_rank_and_a_busy_one_both_name_the_killed_one(wire_is_busy):
     with connected(3) as (waiting, busy, killed):
         busy.tell("block")
         busy.expect("blocked")
@@ -33,7 +33,7 @@ def test_b1_a_waiting_rank_and_a_busy_one_both_name_the_killed_one(wire_is_busy)
 
 @pytest.mark.parametrize("number", [0, 1], ids=["accepting", "dialling"])
 @pytest.mark.parametrize("way", ["open_mesh", "join_mesh"])
-def test_b6_sigint_while_connecting(way, number):
+def test_sigint_while_connecting(way, number):
     # This port takes connections, and never answers them.
     with started(1) as [rank], socket.create_server(("127.0.0.1", 0)) as silent, reserved() as free:
         other = f"127.0.0.1:{silent.getsockname()[1]}"
@@ -52,7 +52,7 @@ def test_b6_sigint_while_connecting(way, number):
     [(["gather", 1], "waiting"), (["spin"], "spinning")],
     ids=["in a call", "in its own code"],
 )
-def test_b6_sigint_comes_out_as_itself_and_the_peer_is_told(order, event):
+def test_sigint_comes_out_as_itself_and_the_peer_is_told(order, event):
     with connected(2) as (interrupted, peer):
         interrupted.tell(*order)
         interrupted.expect(event)
@@ -63,7 +63,7 @@ def test_b6_sigint_comes_out_as_itself_and_the_peer_is_told(order, event):
         assert "failed with KeyboardInterrupt" in cause["text"]
 
 
-def test_b6_sigint_does_not_wait_for_a_peer_that_reads_nothing():
+def test_sigint_does_not_wait_for_a_peer_that_reads_nothing():
     with connected(2) as (interrupted, stopped):
         stopped.stop()
         interrupted.tell("broadcast", 2**26)
@@ -72,7 +72,7 @@ def test_b6_sigint_does_not_wait_for_a_peer_that_reads_nothing():
         interrupted.expect("interrupted")
 
 
-def test_b6_sigint_under_load_comes_out_as_itself_wherever_it_lands():
+def test_sigint_under_load_comes_out_as_itself_wherever_it_lands():
     with started(3) as ranks:
         for turn in range(30):
             connect(ranks)
@@ -88,7 +88,7 @@ def test_b6_sigint_under_load_comes_out_as_itself_wherever_it_lands():
                 assert [blamed for _, blamed in rank.blames()] == [victim]
 
 
-def test_b8_a_stopped_rank_with_64_mib_on_its_way_is_not_lost():
+def test_a_stopped_rank_with_64_mib_on_its_way_is_not_lost():
     liveness = 2
     with connected(3, liveness=liveness) as ranks:
         ranks[1].stop()

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from ..namespaces import open_hosts
+from ..namespaces import ip, open_hosts
 from .support import connected, finish, tcp_table, wait_until
 
 PROBE_TIMER = 4
@@ -34,12 +34,12 @@ def cut_and_expect_lost(hosts, ranks):
         assert report["at"] - cut_at < DEADLINE
 
 
-def test_b9_a_host_vanishes_while_idle(hosts):
+def test_a_host_vanishes_while_idle(hosts):
     with connected(2, hosts, liveness=LIVENESS) as ranks:
         cut_and_expect_lost(hosts, ranks)
 
 
-def test_b9_a_host_vanishes_in_the_middle_of_a_send(hosts):
+def test_a_host_vanishes_in_the_middle_of_a_send(hosts):
     with connected(2, hosts, liveness=LIVENESS) as ranks:
         # Both keep data in flight, which silences keepalive.
         for rank in ranks:
@@ -49,7 +49,7 @@ def test_b9_a_host_vanishes_in_the_middle_of_a_send(hosts):
         cut_and_expect_lost(hosts, ranks)
 
 
-def test_b9_a_host_vanishes_just_before_a_send(hosts):
+def test_a_host_vanishes_just_before_a_send(hosts):
     with connected(2, hosts, liveness=LIVENESS) as (sender, _):
         hosts[1].unplug()
         sender.tell("broadcast", 2**26)
@@ -57,7 +57,7 @@ def test_b9_a_host_vanishes_just_before_a_send(hosts):
         cut_and_expect_lost(hosts, [sender])
 
 
-def test_b9_a_host_vanishes_with_its_window_full(hosts):
+def test_a_host_vanishes_with_its_window_full(hosts):
     with connected(2, hosts, liveness=LIVENESS) as (sender, stopped):
         stopped.stop()
         sender.tell("broadcast", 2**26)
@@ -76,3 +76,18 @@ def test_a_cut_that_is_shorter_than_liveness_is_no_failure(hosts):
         for rank in ranks:
             assert rank.expect("gathered") == [2**20] * 2
         finish(ranks)
+
+
+def test_a_path_that_drops_only_large_packets_fails_both_sides(hosts):
+    with connected(2, hosts, liveness=LIVENESS) as (sender, receiver):
+        ip("-n", hosts[1].switch, "link", "set", hosts[1].name, "mtu", "600")
+        for host in hosts:
+            ip("-n", host.namespace, "link", "set", "eth0", "gso_max_segs", "1")
+        began = time.monotonic()
+        for rank in (sender, receiver):
+            rank.tell("broadcast", 2**22)
+            rank.expect("waiting")
+        for other, rank in ((1, sender), (0, receiver)):
+            report = rank.expect("failed")
+            assert [cause["rank"] for cause in report["causes"]] == [other]
+            assert report["at"] - began < DEADLINE

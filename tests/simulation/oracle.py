@@ -18,6 +18,8 @@ from .plan import HARMLESS, ODD_GROUP, Kind
 
 #: Seconds, apart from link delays, in which a deadlock or a failure must end every block.
 _PROMPTLY = 3
+#: The faults that can strike in the last exchange.
+_AT_ANY_MOMENT = (Kind.CRASH, Kind.CANCEL_BLOCK, Kind.LONG_PARTITION, Kind.OWN_ERROR, Kind.FREEZE)
 
 
 class Violation(Exception):
@@ -48,6 +50,8 @@ class _Trial:
         self.victim = history.actors[plan.fault.victim]
         self.failed = [actor for actor in history.actors if not actor.left_normally]
         self.used = set()
+        # A ping may have been on its way already.
+        self.least_silence = plan.unresponsive - plan.link_delay
 
     def judge(self):
         history = self.history
@@ -75,7 +79,7 @@ class _Trial:
             require(history.all_bodies_had_ended, "a rank left normally after an early crash")
         if any(actor.error for actor in self.failed):
             require(
-                kind in (Kind.CRASH, Kind.CANCEL_BLOCK, Kind.LONG_PARTITION),
+                kind in _AT_ANY_MOMENT,
                 "some ranks left normally, and some did not",
             )
             self.used.add(Allowance.LAST_EXCHANGE)
@@ -104,7 +108,12 @@ class _Trial:
         require(len(set(map(repr, causes))) == len(causes), f"rank {actor.rank} has a cause twice")
         for cause in causes:
             # A rank can have abandoned a call, or finished before one; it cannot have vanished.
-            if type(cause) is not Deadlock and getattr(cause, "call", None) is None:
+            own_error = self.fault.kind is Kind.OWN_ERROR and type(cause) is PeerFailed
+            if (
+                not own_error
+                and type(cause) is not Deadlock
+                and getattr(cause, "call", None) is None
+            ):
                 named = getattr(cause, "missing", [getattr(cause, "rank", None)])
                 require(actor.rank not in named, f"rank {actor.rank} blames itself: {cause!r}")
             require(self.explains(cause, actor), f"rank {actor.rank} blames {cause!r}")
@@ -127,11 +136,17 @@ class _Trial:
         if closed and fault.kind is Kind.RAISE_DURING_PAUSE and actor.rank == fault.paused:
             # It read nothing for longer than a failing rank stays, and its buffers can fill.
             return fault.seconds > 1 and not self.plan.roomy and self.allow(Allowance.NOTICE_LOST)
+        if fault.kind is Kind.FREEZE and actor is self.victim:
+            # On waking it hears that it was given up, and tells that from its own side.
+            stuck = closed and not self.plan.roomy
+            return kind is PeerLost or (stuck and self.allow(Allowance.NOTICE_LOST))
         if getattr(cause, "rank", None) != fault.victim:
             return False
         match fault.kind:
             case Kind.CRASH:
                 return closed
+            case Kind.FREEZE:
+                return kind is PeerLost and actor.left_at >= history.struck_at + self.least_silence
             case Kind.CANCEL_CALL:
                 call = kind is Abandoned and (cause.call.kind, cause.call.group)
                 return call == history.cancelled_call
@@ -141,7 +156,8 @@ class _Trial:
                 return history.stage == "body"
             case Kind.CANCEL_BLOCK:
                 return kind is PeerFailed and cause.type_name == "Cancelled"
-        return kind is PeerFailed and (cause.type_name, cause.message) == ("Injected", "on purpose")
+        name = "Hostile" if fault.hostile else "Injected"
+        return kind is PeerFailed and (cause.type_name, cause.message) == (name, "on purpose")
 
     def explains_wrong_call(self, cause):
         step, kind = self.fault.step, type(cause)
@@ -206,6 +222,8 @@ class _Trial:
             limit += plan.liveness
         elif actor.rank == fault.paused:
             limit += fault.seconds
+        elif fault.kind is Kind.FREEZE:
+            limit += 1.25 * plan.unresponsive
         if fault.step is None and not history.all_had_entered and actor.mesh is None:
             limit += max(plan.arrivals) + plan.connect_timeout
         took = actor.left_at - since

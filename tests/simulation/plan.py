@@ -31,6 +31,8 @@ class Kind(enum.Enum):
     RAISE = "exception in the body"
     RAISE_IN_SIBLING = "exception in a sibling task"
     RAISE_DURING_PAUSE = "exception while a peer is paused"
+    OWN_ERROR = "error in the library's own code"
+    FREEZE = "pause beyond `unresponsive`"
     WRONG_CALL = "wrong call"
     DEADLOCK = "deadlock"
 
@@ -55,6 +57,9 @@ class Fault:
     one_way: bool = False
     #: For a fault that is a step of the program.
     step: Ring | WrongCall | None = None
+    #: Whether the exception raises when it is looked at, and how long the body takes to unwind.
+    hostile: bool = False
+    unwinding: float = 0
 
 
 @attrs.frozen
@@ -72,6 +77,7 @@ class Plan:
     #: Each rank's own.
     windows: tuple[int, ...]
     liveness: float
+    unresponsive: float
     connect_timeout: float
     #: Phases that run in turn. Each has lanes that run at once, and each lane a list of steps.
     program: list[dict[str, list]]
@@ -124,6 +130,14 @@ class _Drawing:
         patience = 5 + 60 * link_delay
         if math.isfinite(fault.seconds):
             patience += fault.seconds + 20
+        # Longer than any answer takes, so that only a freeze may be found.
+        unresponsive = 2 + 8 * link_delay
+        if fault.kind is Kind.FREEZE:
+            fault = attrs.evolve(fault, seconds=2 * unresponsive + 10)
+        elif fault.kind in HARMLESS and not self.large and luck.random() < 0.3:
+            unresponsive += fault.seconds + 10
+        else:
+            unresponsive = math.inf
         return Plan(
             size=self.size,
             by_rendezvous=luck.random() < 0.7,
@@ -134,6 +148,7 @@ class _Drawing:
             link_delay=link_delay,
             windows=self.windows,
             liveness=self.liveness,
+            unresponsive=unresponsive,
             connect_timeout=patience,
             program=program,
             fault=fault,
@@ -234,6 +249,11 @@ class _Drawing:
             case Kind.PAUSE:
                 seconds = self.liveness * luck.choice([0.7, 1.5, 4])
                 return attrs.evolve(fault, paused=victim, seconds=seconds)
+            case Kind.FREEZE:
+                return attrs.evolve(fault, paused=victim)
+            case Kind.RAISE | Kind.RAISE_IN_SIBLING:
+                unwinding = luck.choice([0, 0.6]) if kind is Kind.RAISE_IN_SIBLING else 0
+                return attrs.evolve(fault, hostile=luck.random() < 0.3, unwinding=unwinding)
             case Kind.RAISE_DURING_PAUSE:
                 return attrs.evolve(fault, paused=others[0], seconds=luck.choice([0.5, 3, 40]))
             case Kind.SHORT_PARTITION | Kind.LONG_PARTITION:
@@ -252,8 +272,11 @@ class _Drawing:
         luck = self.luck
         steps = sum(victim in step.ranks for step in _steps(program))
         where = luck.choices(["start", "step", "end"], [3, 6, 1])[0]
-        if steps and (where == "step" or self.kind is Kind.CANCEL_CALL):
+        in_body = self.kind in (Kind.OWN_ERROR, Kind.FREEZE)
+        if steps and (where == "step" or in_body or self.kind is Kind.CANCEL_CALL):
             return luck.randrange(steps), luck.randrange(3 * self.size)
+        if in_body:
+            return "end", 0
         if where == "start" or self.kind is Kind.RAISE_DURING_PAUSE:
             return "start", luck.randrange(25 * self.size)
         raises = self.kind in (Kind.RAISE, Kind.RAISE_IN_SIBLING)

@@ -21,6 +21,16 @@ class Injected(Exception):
     pass
 
 
+class Hostile(Injected):
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+    def __eq__(self, other):
+        return other.code
+
+    __hash__ = None
+
+
 @attrs.define
 class History:
     actors: list["Actor"] = attrs.Factory(list)
@@ -91,7 +101,9 @@ class Actor:
     @asynccontextmanager
     async def _open(self):
         plan = self._plan
-        settings = Settings(window=plan.windows[self.rank], liveness=plan.liveness)
+        settings = Settings(
+            window=plan.windows[self.rank], liveness=plan.liveness, unresponsive=plan.unresponsive
+        )
         options = {"timeout": plan.connect_timeout, "settings": settings}
         if plan.by_rendezvous:
             opening = join_mesh(**options)
@@ -107,7 +119,13 @@ class Actor:
             return await self._program()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._sibling)
-            await self._program()
+            try:
+                await self._program()
+            except trio.Cancelled:
+                if self.history.struck_at is not None:
+                    with trio.CancelScope(shield=True):
+                        await trio.sleep(self._plan.fault.unwinding)
+                raise
             self._due.set()
 
     async def _sibling(self):
@@ -117,7 +135,7 @@ class Actor:
     def _raise(self):
         self._fault = None
         self.history.strike(self)
-        raise Injected("on purpose")
+        raise (Hostile if self._plan.fault.hostile else Injected)("on purpose")
 
     async def _program(self):
         for phase in self._plan.program:
@@ -167,6 +185,17 @@ class Actor:
             scope, self.history.cancelled_call = next(iter(self._calls.items()))
             scope.cancel()
 
+    def plant_an_error(self):
+        """The next frame that any receive task finds makes it raise."""
+
+        def fail(*_):
+            if self.history.struck_at is None:
+                self.history.strike(self)
+            raise Injected("on purpose")
+
+        for peer in self.mesh._engine.peers.values():
+            peer.admit = peer.control = fail
+
     def expect(self, holds, step):
         if not holds:
             self.history.wrong_data.append(f"rank {self.rank} in {step}")
@@ -212,7 +241,9 @@ async def _inject(fault, due, history, cluster, network, supervisor):
             victim.block.cancel()
         case Kind.CANCEL_CALL:
             victim.cancel_call()
-        case Kind.PAUSE:
+        case Kind.OWN_ERROR:
+            victim.plant_an_error()
+        case Kind.PAUSE | Kind.FREEZE:
             history.strike(victim)
             await supervisor.pause(fault.seconds)
         case Kind.RAISE_DURING_PAUSE:

@@ -27,7 +27,7 @@ from .plan import HARMLESS, METHODS, MISTAKES, Kind, draw_plan
 from .seeds import Tally, describe, run_seed, seed_to_replay
 from .steps import LastMail, Mail, NearDeadlock, Ring, Ticks, Work, WrongCall
 
-SEEDS = range(360)
+SEEDS = range(420)
 
 
 @pytest.fixture(autouse=True)
@@ -41,10 +41,14 @@ def no_replay(monkeypatch):
     monkeypatch.delenv("TRIO_COLLECTIVE_SEED", raising=False)
 
 
-def test_every_seed_keeps_the_promises():
-    if (seed := seed_to_replay()) is not None:
+def test_the_first_seeds_keep_the_promises():
+    for seed in range(56) if (replayed := seed_to_replay()) is None else [replayed]:
         run_seed(seed)
-        return
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("no_replay")
+def test_every_kind_of_fault_is_struck_and_reported():
     tally = Tally()
     for seed in SEEDS:
         tally.add(run_seed(seed))

@@ -1,7 +1,7 @@
 """What the `async with` gives: one rank's connections to all the others."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Final
 
 from .._checks import as_int
@@ -13,7 +13,7 @@ from .._wire.native import DEFAULT_LANE, MAILBOX
 from .arguments import as_key, as_name
 from .group import Group
 from .mailbox import Mailbox
-from .objects import Coder, check_trust
+from .objects import Coder
 from .seat import Seat, open_route
 from .statistics import MeshStatistics, snapshot
 
@@ -26,8 +26,8 @@ class Mesh:
     Get one from `join_mesh`, `open_mesh` or `wrap_streams`.
     """
 
-    def __init__(self, engine: Engine, *, strangers_can_join: bool) -> None:
-        self._engine, self._strangers_can_join = engine, strangers_can_join
+    def __init__(self, engine: Engine, check_codec: Callable[[Codec], None]) -> None:
+        self._engine, self._check_codec = engine, check_codec
         self._members: dict[int | str, tuple[int, ...]] = {}
         #: One tuple for each distinct list of members, which many ids may share.
         self._lists: dict[tuple[int, ...], tuple[int, ...]] = {}
@@ -120,7 +120,7 @@ class Mesh:
     def _coder(self, codec: Codec | None) -> Coder:
         if codec is None:
             return Coder(self._engine, self._engine.settings.codec)
-        check_trust(codec, strangers_can_join=self._strangers_can_join)
+        self._check_codec(codec)
         return Coder(self._engine, codec)
 
     def _new_seat(self, id: int | str, lane: bytes) -> Seat:

@@ -106,13 +106,16 @@ class MailEnd:
         if state.halted:
             await state.refuse()
         await checkpoint_if_cancelled()
+        grace = 0 if self._have_finished(source) else _RECEIVERS_GRACE
         # The turn is given up first, so that nothing can come between taking and returning.
         if not await self._poll(source):
             await cancel_shielded_checkpoint()
         if state.closed:
             await state.evict()
         await checkpoint_if_cancelled()
-        inbox = self._with_mail(source) or await self._wait_for_mail(source, until_all_finish)
+        inbox = self._with_mail(source)
+        if inbox is None:
+            inbox = await self._wait_for_mail(source, None if until_all_finish else grace)
         self._route.calls += 1
         return inbox.rank, inbox.take()[2]
 
@@ -132,24 +135,25 @@ class MailEnd:
         finally:
             poller.end(hit=channel.ready > 0)
 
-    async def _wait_for_mail(self, source: int | None, until_all_finish: bool) -> Inbox:
-        senders = [c for c in self._channels.values() if source in (None, c.rank)]
+    def _have_finished(self, source: int | None) -> bool:
+        if source is not None:
+            return source in self._channels and self._channels[source].peer.finished
+        return all(channel.peer.finished for channel in self._channels.values())
+
+    async def _wait_for_mail(self, source: int | None, grace: float | None) -> Inbox:
+        """Once the senders have finished, fail after `grace` seconds; with None, end at once."""
+        senders = [rank for rank in self._channels if source in (None, rank)]
         queue = self._route.receivers.setdefault(source, Queue())
-        wait = self._new_wait(MAIL_RECEIVE, source)
-        # Until it has slept, a receiver whose sources have finished fails at once.
-        give_up_at = -math.inf
+        wait, give_up_at = self._new_wait(MAIL_RECEIVE, source), math.inf
         with self._waits.during(wait, self._route):
             while (inbox := self._with_mail(source)) is None:
-                finished = source != self._own.rank and all(c.peer.finished for c in senders)
-                if finished and until_all_finish:
-                    raise trio.EndOfChannel
-                if not (finished and senders):
-                    give_up_at = math.inf
-                    await self._sleep(wait, queue)
-                    continue
-                give_up_at = min(give_up_at, self._waits.now() + _RECEIVERS_GRACE)
+                if self._have_finished(source):
+                    if grace is None:
+                        raise trio.EndOfChannel
+                    if senders:
+                        give_up_at = min(give_up_at, self._waits.now() + grace)
                 if self._waits.now() >= give_up_at:
-                    raise self._state.failing(*(PeerClosed(c.rank, wait.tag) for c in senders))
+                    raise self._state.failing(*(PeerClosed(rank, wait.tag) for rank in senders))
                 with trio.move_on_at(give_up_at):
                     await self._sleep(wait, queue)
         return inbox

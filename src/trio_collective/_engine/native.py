@@ -167,6 +167,7 @@ class NativeSession(Session):
         found = (channel, signature, sequence)
         self._state.fail(explain_mismatch(self.wire, self._state.rank, self._waits, ours, *found))
 
+    @trio.lowlevel.enable_ki_protection
     async def _ask_about_failure(self) -> None:
         await self._blame.explain()
 

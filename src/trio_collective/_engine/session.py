@@ -158,7 +158,8 @@ class Session(ABC):
             if state.causes[0] is not cause:
                 nursery.cancel_scope.cancel()
 
-    async def _ask_about_failure(self) -> None:  # noqa: B027
+    @trio.lowlevel.enable_ki_protection
+    async def _ask_about_failure(self) -> None:
         pass
 
     def announce_failure(self) -> None:  # noqa: B027

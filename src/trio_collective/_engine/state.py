@@ -69,13 +69,14 @@ class State:
     def _move(self, phase: Phase, *causes: Cause) -> None:
         if phase not in _NEXT[self.phase]:
             return
+        if causes:
+            # First, so that if this raises, the mesh can still fail for that.
+            self.causes = tuple(situate(cause, self.rank, self._places) for cause in causes)
+            self.failure = self.error()
         self.phase = phase
         if phase is Phase.OPEN:
             return self.entered.set()
         self.closed = self.halted = True
-        if causes:
-            self.causes = tuple(situate(cause, self.rank, self._places) for cause in causes)
-            self.failure = self.error()
         if phase in (Phase.ABANDONED, Phase.FAILED, Phase.ENDED):
             self.decided.set()
         if phase in (Phase.FAILED, Phase.ENDED):

@@ -189,7 +189,9 @@ class Waits:
             del self._others[wait]
             if mailbox is not None:
                 mailbox.waited += self.now() - wait.began
-            self.ended(wait.tag, 0, wait.began, awaited[0] if len(awaited) == 1 else None)
+            if self.listeners:
+                awaited = wait.awaited() or awaited
+                self.ended(wait.tag, 0, wait.began, awaited[0] if len(awaited) == 1 else None)
 
     def ended(self, tag: Tag, sequence: int, began: float, last: int | None) -> None:
         for listener in self.listeners:

@@ -109,7 +109,7 @@ class Writer:
             self._start_task()
 
     def send_control(self, frame: bytes, key: Hashable) -> None:
-        if self._finishing:
+        if self._finishing or not frame:
             return
         sent = self.send_inline(frame)
         if not sent:

@@ -1,5 +1,6 @@
 """What the engine may ask of a connection, and what its errors say of the rank at the other end."""
 
+import contextlib
 import errno
 import ssl
 from abc import ABC, abstractmethod
@@ -144,10 +145,10 @@ class InlineLink(Link):
 
     async def send_some(self, buffers: list[Payload], key: Hashable) -> int:
         while buffers:
-            try:
+            with contextlib.suppress(BlockingIOError):
                 return self.send_some_nowait(buffers, key)
-            except BlockingIOError:
-                await self._wait_writable()
+            # Not in a handler, whose traceback would keep views of the caller's buffer.
+            await self._wait_writable()
         return 0
 
 

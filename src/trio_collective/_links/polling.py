@@ -24,6 +24,10 @@ _MOST_SAVED: Final = 0.03
 _LONGEST_REST: Final = 128
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class Poller:
     """Decides whether a mesh's waits poll, and for how long. One wait polls at a time.
 
@@ -35,8 +39,7 @@ class Poller:
     """
 
     def __init__(self, ranks_on_host: int) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
-        rivals = (ranks_on_host - 1) // cores
+        rivals = (ranks_on_host - 1) // cores()
         self._gain = _WAKING * (1 + rivals)
         self._slice = _SLICE + _RANKS_STEP * rivals
         self._lost_yield = _LOST_YIELD + _RANKS_STEP * rivals

@@ -19,13 +19,13 @@ class StreamLink(Link):
     def __init__(self, stream: trio.abc.Stream) -> None:
         super().__init__()
         self._stream, self.kind = stream, "stream"
-        self._under_tls: _ErrorTrap | None = None
+        self._under_tls: ErrorTrap | None = None
         sock = socket_under(stream)
         self._tcp = LinuxTcp.of(sock) if sock is not None and is_kernel_socket(sock) else None
         self.watchable = self._tcp is not None
         if isinstance(stream, trio.SSLStream):
             self.kind = "tls"
-            stream.transport_stream = self._under_tls = _ErrorTrap(stream.transport_stream)
+            stream.transport_stream = self._under_tls = ErrorTrap(stream.transport_stream)
 
     async def read_all(self, decoder: Decoder, pause: Pause | None) -> None:
         while True:
@@ -69,7 +69,7 @@ class StreamLink(Link):
         await close_now(self._stream)
 
 
-class _ErrorTrap(trio.abc.Stream):
+class ErrorTrap(trio.abc.Stream):
     """Keeps a failed write from an `SSLStream`, which would refuse to read the peer's notice."""
 
     def __init__(self, stream: trio.abc.Stream) -> None:
@@ -105,7 +105,7 @@ async def send_all(stream: trio.abc.Stream, data: bytes | bytearray | memoryview
 
 
 def socket_under(stream: trio.abc.Stream) -> trio.socket.SocketType | None:
-    while isinstance(stream, trio.SSLStream | _ErrorTrap):
+    while isinstance(stream, trio.SSLStream | ErrorTrap):
         stream = stream.transport_stream
     return stream.socket if isinstance(stream, trio.SocketStream) else None
 

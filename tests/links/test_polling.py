@@ -1,0 +1,108 @@
+"""A poll is bounded, stops while it does not pay, and runs only between processes."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from trio_collective._links import polling
+
+from ..behaviour.transports import EVERY
+from ..cli.support import complete, ranks
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Each yield of the core takes `clock.step` seconds, and nothing else takes any."""
+    clock = SimpleNamespace(now=1.0, step=1e-6)
+
+    def yield_cpu():
+        clock.now += clock.step
+
+    monkeypatch.setattr(polling, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(polling, "_yield_cpu", yield_cpu)
+    return clock
+
+
+def wait(poller, clock, *, comes):
+    """Return for how long each turn of a poll held the event loop; None if there was no poll."""
+    if not poller.begin():
+        return None
+    holds = []
+    while True:
+        began = clock.now
+        hit = poller.spin(lambda: comes)
+        holds.append(clock.now - began)
+        if hit or not poller.another_turn():
+            poller.end(hit=hit)
+            return holds
+
+
+def waits_sat_out(poller, clock, *, comes):
+    return next(count for count in range(1000) if wait(poller, clock, comes=comes))
+
+
+def test_a_poll_that_finds_nothing_lets_the_loop_turn_and_then_ends(clock):
+    holds = wait(polling.Poller(1), clock, comes=False)
+    assert max(holds) < 100e-6 < sum(holds) < 2e-3
+
+
+def test_one_wait_polls_at_a_time(clock):
+    poller = polling.Poller(1)
+    assert [poller.begin(), poller.begin()] == [True, False]
+
+
+def test_misses_back_off_and_hits_bring_polling_back(clock):
+    poller = polling.Poller(1)
+    gaps = [waits_sat_out(poller, clock, comes=False) for _ in range(10)]
+    assert gaps == sorted(gaps)
+    assert (gaps[0], gaps[-1]) == (0, gaps[-2])
+    assert waits_sat_out(poller, clock, comes=True) == gaps[-1] > 30
+    assert all(wait(poller, clock, comes=True) for _ in range(10))
+    assert waits_sat_out(poller, clock, comes=False) == 0
+
+
+def test_yielding_to_a_busy_process_soon_takes_little_of_the_time(clock):
+    poller, clock.step, lost = polling.Poller(1), 0.004, 0
+    for _ in range(30_000):
+        clock.now += 100e-6
+        lost += sum(wait(poller, clock, comes=True) or [])
+    assert 0 < lost < 0.03 * clock.now
+
+
+def test_a_rare_slow_yield_does_not_stop_polling_that_pays(clock):
+    poller = polling.Poller(1)
+    for number in range(1, 5000):
+        clock.step = 1e-6 if number % 1000 else 0.004
+        assert wait(poller, clock, comes=True)
+
+
+def test_yielding_to_other_ranks_is_no_loss(clock):
+    poller, clock.step = polling.Poller(64 * polling.cores()), 0.004
+    assert all(wait(poller, clock, comes=True) for _ in range(100))
+
+
+@pytest.mark.parametrize("name", ["fake", "tcp", "rings"])
+def test_ranks_in_one_process_do_not_poll(monkeypatch, name):
+    async def body(mesh):
+        return await mesh.world.all_gather(b"x")
+
+    monkeypatch.setattr(polling.Poller, "begin", lambda _: pytest.fail("it polled"))
+    assert EVERY[name]().run(2, body) == [[b"x", b"x"]] * 2
+
+
+def test_ranks_in_separate_processes_do():
+    source = """
+        import trio
+        from unittest import mock
+        from trio_collective import join_mesh
+        from trio_collective._links.polling import Poller
+
+        async def main():
+            async with join_mesh() as mesh:
+                with mock.patch.object(Poller, "begin", return_value=False) as begin:
+                    await mesh.world.barrier()
+                print(begin.called)
+
+        trio.run(main)
+    """
+    assert sorted(complete(ranks(2, source)).stdout.splitlines()) == ["[0] True", "[1] True"]
