@@ -264,3 +264,14 @@ def test_statistics_name_each_peers_link(name, link):
         return mesh.statistics().peers[1 - mesh.rank].link
 
     assert EVERY[name]().run(2, body) == [link] * 2
+
+
+def test_waiting_for_room_in_ones_own_mailbox_is_logged(memory, warnings_logged):
+    async def body(mesh):
+        with trio.move_on_after(30):
+            while True:
+                await mesh.mailbox("box").send(bytes(KiB), to=0)
+
+    memory.run(1, body, Settings(stall_warning=10, window=KiB))
+    (report,) = warnings_logged()
+    assert "whose own mail no task is taking" in report

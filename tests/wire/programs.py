@@ -47,8 +47,8 @@ async def every_call(mesh):
     assert await group.reduce(2, Reduce.PRODUCT) == (None if me else 2**mesh.size)
     assert (await group.reduce_scatter(table, Reduce.OR) == table[me]).all()
     assert await group.scan(1, Reduce.SUM) == me + 1
-    # In three blocks, so that the receivers answer.
-    assert (await group.broadcast_array(np.ones(2**21 + 1, np.uint8)) == 1).all()
+    # In five blocks, so that the receivers answer.
+    assert (await group.broadcast_array(np.ones(2**22 + 1, np.uint8)) == 1).all()
 
     box = mesh.mailbox("jobs")
     await box.send(me, to=(me + 1) % mesh.size)

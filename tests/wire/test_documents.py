@@ -78,7 +78,7 @@ def test_every_limit_of_the_wire_has_a_row():
 
 def test_the_thresholds_are_the_codes():
     constants = {name.lstrip("_"): value for name, value in (vars(rows) | vars(arrays)).items()}
-    constants["BLOCK"] = blocks.BLOCK
+    constants |= {"BLOCK": blocks.BLOCK, "AHEAD": blocks.AHEAD}
     documented = {name.strip("`"): number(value) for name, value in table("wire.md", "Constant")}
     assert documented == {name: value for name, value in constants.items() if type(value) is int}
 

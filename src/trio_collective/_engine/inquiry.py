@@ -97,6 +97,8 @@ class Inquirer:
         return not self._peers[rank].signed_off
 
     def _activity(self, rank: int, answers: Mapping[int, Status]) -> str:
+        if rank == self._peers.rank:
+            return "that is this rank, whose own mail no task is taking"
         if rank not in answers:
             peer = self._peers[rank]
             if peer.signed_off or peer.read_to_end:

@@ -158,9 +158,9 @@ class Session(ABC):
             if state.causes[0] is not cause:
                 nursery.cancel_scope.cancel()
 
-    @trio.lowlevel.enable_ki_protection
+    @trio.lowlevel.enable_ki_protection  # noqa: B027
     async def _ask_about_failure(self) -> None:
-        pass
+        """Runs as a task of its own."""
 
     def announce_failure(self) -> None:  # noqa: B027
         pass
