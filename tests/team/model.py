@@ -9,7 +9,7 @@ from trio_collective._team.member import LINGER
 from trio_collective._team.messages import INSIDE, OUTSIDE, WAITING, address_of
 
 from .oracle import Oracle
-from .story import SETTLE, Story
+from .story import SETTLE, Story, stage_reached
 
 #: Seconds within which a cut connection is given up.
 LIVENESS = 3
@@ -334,18 +334,6 @@ class Model:
     def _notice_failure(self, process, mesh, failed=True):
         if process.alive and process.mesh is mesh:
             self._come_out(process, failed)
-
-
-def stage_reached(before, status):
-    if status.plan is not before.plan:
-        return "learnt a plan"
-    if status.accepted_in != before.accepted_in:
-        return "accepted"
-    if status.promised != before.promised:
-        return "promised"
-    if status.held != before.held:
-        return "took the state"
-    return "offered to found" if status.founders and not before.founders else None
 
 
 def run_seed(seed):

@@ -6,11 +6,27 @@ A world has `running` (addresses), `start`, `crash`, `leave`, `request_stop`, `c
 
 from collections import Counter
 
+from trio_collective._team.messages import address_of
+
 from .oracle import require
 
 #: As a pause: until nothing more happens.
 SETTLE = None
 KINDS = ("planned", "spaced", "wild", "wild", "wild")
+STAGES = ("promised", "accepted", "learnt a plan", "took the state")
+
+
+def stage_reached(before, status):
+    """What a change of a member's status shows that it has just done."""
+    if status.plan is not before.plan:
+        return "learnt a plan"
+    if status.accepted_in != before.accepted_in:
+        return "accepted"
+    if status.promised != before.promised:
+        return "promised"
+    if status.held != before.held:
+        return "took the state"
+    return "offered to found" if status.founders and not before.founders else None
 
 
 class Story:
@@ -20,7 +36,8 @@ class Story:
         self.listed = tuple(addresses[: luck.choice([self.size, luck.randint(1, self.size)])])
         self.kind = luck.choice(KINDS)
         self.seen = Counter()
-        self._aims = 0
+        #: The stages of a regroup at which the next faults are to strike.
+        self._aims = []
         self._plans_at_last_fault = 0
 
     def tell(self, world, oracle):
@@ -29,8 +46,8 @@ class Story:
             if address in self.listed or self.luck.random() < 0.6:
                 world.start(address)
         yield from getattr(self, f"_{self.kind}")()
-        self._aims = 0
         yield from self._settle()
+        self._aims = []
 
         world.heal()
         self._start_the_rest()
@@ -78,8 +95,7 @@ class Story:
         for _ in range(self.luck.randint(1, 3)):
             yield SETTLE
             spared = self._world.statuses()[0].plan.members[:1] if len(self.listed) < 3 else []
-            voters = [life.partition("#")[0] for life in spared]
-            victims = [address for address in self._world.running if address not in voters]
+            victims = [one for one in self._world.running if one not in map(address_of, spared)]
             if not victims:
                 return
             victim = self.luck.choice(victims)
@@ -90,24 +106,31 @@ class Story:
     def _wild(self):
         if self.luck.random() < 0.8:
             yield SETTLE
+        else:
+            self._aims = ["offered to found"]
+            yield self._pause()
         for _ in range(self.luck.randint(1, 6)):
-            self._aims = self.luck.choice([0, 1, 1, 2])
+            self._aims = self.luck.choices(STAGES, k=self.luck.randint(0, 2))
             self._strike(self.luck.choice(self.addresses))
             yield self._pause()
 
     def _strike(self, address):
         luck, world = self.luck, self._world
         others = [other for other in self.addresses if other != address]
-        what = luck.choice(["crash", "restart", "leave", "link", "split", "heal", "voters"])
+        what = luck.choice(["crash", "restart", "leave", "link", "split", "heal", "many"])
         if address not in world.running:
             self._do("start", address)
         elif what in ("crash", "leave"):
             self._do(what, address)
         elif what == "restart":
             self._restart(address)
-        elif what == "voters" and luck.random() < 0.3:
+        elif what == "many" and luck.random() < 0.5:
             for voter in self.listed:
                 self._restart(voter)
+        elif what == "many":
+            self._restart(address)
+            for other in filter(world.running.__contains__, others):
+                self._do("leave", other)
         elif what == "heal":
             self._do("heal")
         else:
@@ -117,12 +140,12 @@ class Story:
 
     def on_progress(self, address, stage):
         """Aim a fault at a member that has just promised, accepted, decided or taken the state."""
-        if not self._aims or self.luck.random() > 0.25:
+        if stage not in self._aims or self.luck.random() < 0.4:
             return
-        self._aims -= 1
+        self._aims.remove(stage)
         self.seen[f"aimed at one that {stage}"] += 1
         others = [other for other in self.addresses if other != address]
-        match self.luck.randrange(4):
+        match self.luck.randrange(6):
             case 0:
                 self._do("crash", address)
             case 1:
@@ -131,6 +154,11 @@ class Story:
                 self._cut([address], self.luck.sample(others, self.luck.randint(1, len(others))))
             case 3:
                 self._strike(self.luck.choice(others))
+            case _:
+                # With its leader, so that the rest must find out what the two may have decided.
+                leaders = [address_of(one.life) for one in self._world.statuses() if one.leading]
+                if rest := [other for other in others if other not in leaders]:
+                    self._cut([one for one in self.addresses if one not in rest], rest)
 
     def _cut(self, near, far):
         one_way = self.luck.random() < 0.4

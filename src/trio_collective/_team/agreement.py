@@ -91,7 +91,9 @@ class Agreement:
         if me.stopping or me.leaving or me.is_over:
             return True
         members = me.plan.members
-        return len(members) < MAX_MEMBERS and any(
+        # Only the one that will lead: another's view of a newcomer may differ for a long time.
+        has_room = self.voters[:1] == (self._life,) and len(members) < MAX_MEMBERS
+        return has_room and any(
             other.life not in members
             and self._is_ready(other)
             and _is_willing(other)
@@ -111,10 +113,10 @@ class Agreement:
         ]
 
     def awaited(self) -> list[Life]:
-        """The members of the plan that are heard, and have yet to come out of its generation."""
+        """Those of this member's generation that are heard, and have yet to come out of it."""
         members = () if self.status.plan is None else self.status.plan.members
         heard = [self.heard[life] for life in members if life in self.heard]
-        return [other.life for other in heard if not self._is_voting(other)]
+        return [one.life for one in heard if self._life in members and not self._is_voting(one)]
 
     def ports(self) -> list[int] | None:
         """Where the plan's members listen for its mesh, once all have come to it."""

@@ -1,0 +1,290 @@
+"""What ends a generation, a member's loop and the team, and what comes out of each block."""
+
+import itertools
+import signal
+import sys
+
+import pytest
+import trio
+
+from trio_collective import (
+    CollectiveErrorGroup,
+    Desync,
+    NoQuorum,
+    PeerClosed,
+    PeerFailed,
+    Reduce,
+    causes,
+)
+
+from .support import count, only_cause, open_crew
+
+
+async def test_a_normal_end_with_no_change_pending_ends_the_team(autojump_clock):
+    async def once(team, mesh):
+        team.save(await mesh.world.all_reduce(mesh.rank, Reduce.SUM))
+
+    async with open_crew(3) as crew:
+        crew.start(0, 1, 2, body=once)
+        outcomes = await crew.cluster.outcomes()
+    assert [outcome.value for outcome in outcomes] == [3, 3, 3]
+    assert [len(generations) for generations in crew.generations.values()] == [1, 1, 1]
+    assert trio.current_time() < 1
+
+
+@pytest.mark.parametrize("asked", ["team", "mesh"])
+async def test_a_stop_ends_the_very_next_tick_and_every_loop(asked, autojump_clock):
+    async def to_five(team, mesh):
+        async for _ in mesh.world.ticks(0.1):
+            team.save(team.state + 1)
+            if team.state == 5 and mesh.rank == 1:
+                (team if asked == "team" else mesh).request_stop()
+
+    async with open_crew(3) as crew:
+        crew.start(0, 1, 2, body=to_five)
+        assert [outcome.value for outcome in await crew.cluster.outcomes()] == [5, 5, 5]
+    assert all(team.stop_requested for team in crew.teams.values())
+
+
+async def test_a_stop_outlasts_the_member_that_asked_and_ends_a_waiting_joiner(autojump_clock):
+    async def slow(team, mesh):
+        await trio.sleep(10)
+
+    async with open_crew(3, 1) as crew:
+        crew.start(0, 1, 2, body=slow)
+        await crew.together(0, 1, 2)
+        crew.start(3)
+        crew.teams[0].request_stop()
+        await trio.sleep(1)
+        crew.cluster.crash(0)
+        assert await crew.errors(within=0.1) == dict.fromkeys([1, 2, 3])
+    assert (len(crew.generations[1]), len(crew.generations[3])) == (1, 0)
+
+
+async def test_a_stop_from_a_minority_ends_the_team_once_it_is_heard(autojump_clock):
+    async with open_crew(3) as crew:
+        crew.start(0, 1, 2)
+        await crew.together(0, 1, 2)
+        crew.network.partition(2, [0, 1])
+        await crew.together(0, 1)
+        crew.teams[2].request_stop()
+        await trio.sleep(1)
+        crew.network.heal()
+        assert await crew.errors() == dict.fromkeys(range(3))
+
+
+async def test_a_stop_that_meets_a_failed_forming_still_gives_each_block_a_mesh(autojump_clock):
+    async def main(host):
+        async with crew.join(host) as team:
+            async for generation in team:
+                if host == 2:
+                    team.request_stop()
+                    await trio.sleep(1)
+                    return "gone"
+                async with generation as mesh:
+                    await count(team, mesh)
+            return generation.members
+
+    async with open_crew(3) as crew:
+        for host in range(3):
+            crew.cluster.start(main, host, ranks=[host])
+        values = [outcome.value for outcome in await crew.cluster.outcomes()]
+    assert values == [crew.addresses(0, 1), crew.addresses(0, 1), "gone"]
+
+
+async def test_break_is_leave(autojump_clock):
+    async def main(host):
+        sizes = []
+        async with crew.join(host) as team:
+            async for generation in team:
+                async with generation as mesh:
+                    sizes.append(mesh.size)
+                if host == 0:
+                    break
+        return sizes
+
+    async with open_crew(2) as crew:
+        for host in range(2):
+            crew.cluster.start(main, host, ranks=[host])
+        assert [outcome.value for outcome in await crew.cluster.outcomes()] == [[2], [2, 1]]
+
+
+async def test_a_member_may_leave_on_a_signal_before_there_is_any_team(autojump_clock):
+    async def main():
+        with trio.open_signal_receiver(signal.SIGTERM) as signals:
+            async with crew.join(0) as team, trio.open_nursery() as nursery:
+
+                @nursery.start_soon
+                async def leave():
+                    await anext(signals)
+                    team.leave()
+
+                return [generation async for generation in team]
+
+    async with open_crew(3) as crew:
+        crew.cluster.start(main, ranks=[0])
+        await trio.sleep(1)
+        crew.cluster.signal(0, signal.SIGTERM)
+        [outcome] = await crew.cluster.outcomes()
+    assert (outcome.value, trio.current_time()) == ([], 1)
+
+
+async def test_a_leaver_that_is_cut_off_goes_all_the_same(autojump_clock, caplog):
+    async with open_crew(3) as crew:
+        crew.start(0, 1, 2, body=lambda team, mesh: mesh.wait_stop_requested())
+        await crew.together(0, 1, 2)
+        crew.network.partition(2, [0, 1])
+        crew.teams[2].leave()
+        await trio.sleep(16)
+        assert "leaves without the others' knowing" in caplog.text
+        crew.teams[0].request_stop()
+        assert await crew.errors(within=1) == dict.fromkeys(range(3))
+
+
+@pytest.mark.parametrize("delay", [0, 1], ids=["during the hand-over", "later"])
+async def test_an_exception_is_its_members_own_and_ends_the_team(delay, autojump_clock):
+    bug = KeyError("a bug")
+
+    async def body(team, mesh):
+        if mesh.rank == 1:
+            if delay:
+                await trio.sleep(delay)
+            raise bug
+        await count(team, mesh)
+
+    async with open_crew(3, latency=(0.001, 0.05)) as crew:
+        crew.start(0, 1, 2, body=body)
+        errors = await crew.errors(within=3)
+    assert errors.pop(1) is bug
+    for error in errors.values():
+        assert isinstance(error, CollectiveErrorGroup)
+        assert only_cause(error, PeerFailed).type_name == "KeyError"
+    assert len(crew.generations[1]) == 1
+
+
+async def test_an_exception_reaches_those_that_were_not_in_its_mesh(autojump_clock):
+    async def body(team, mesh):
+        await trio.sleep(5)
+        raise KeyError("a bug")
+
+    async with open_crew(1, 1) as crew:
+        crew.start(0, body=body)
+        await crew.together(0)
+        crew.start(1)
+        errors = await crew.errors(within=6)
+    assert "KeyError: 'a bug'" in str(only_cause(errors[1], PeerFailed))
+
+
+async def desync(team, mesh):
+    await mesh.world.barrier(label=mesh.rank)
+
+
+async def one_returns(team, mesh):
+    if mesh.rank:
+        await mesh.world.barrier()
+
+
+@pytest.mark.parametrize(("body", "kind"), [(desync, Desync), (one_returns, PeerClosed)])
+async def test_a_bug_in_the_calls_comes_out_on_every_member(body, kind, autojump_clock):
+    async with open_crew(2) as crew:
+        crew.start(0, 1, body=body)
+        errors = await crew.errors(within=3)
+    assert [type(causes(error)[0]) for error in errors.values()] == [kind, kind]
+
+
+async def exits(team, mesh):
+    sys.exit(3)
+
+
+async def times_out(team, mesh):
+    with trio.fail_after(1):
+        await mesh.world.barrier()
+
+
+@pytest.mark.parametrize(("body", "kind"), [(exits, SystemExit), (times_out, trio.TooSlowError)])
+async def test_an_exit_or_a_timeout_is_a_loss(body, kind, autojump_clock):
+    async with open_crew(3) as crew:
+        crew.start(0, body=body)
+        crew.start(1, 2, body=lambda team, mesh: mesh.wait_stop_requested())
+        await crew.together(1, 2)
+        crew.teams[1].request_stop()
+        errors = await crew.errors()
+    assert [type(error) for error in errors.values()] == [kind, type(None), type(None)]
+
+
+@pytest.mark.parametrize("how", ["cancelled", "raises between generations"])
+async def test_one_that_goes_in_some_other_way_is_a_loss(how, autojump_clock):
+    async def main():
+        with trio.move_on_after(1 if how == "cancelled" else 9) as scope:
+            async with crew.join(0) as team:
+                async for generation in team:
+                    async with generation as mesh:
+                        await count(team, mesh)
+                    raise KeyError
+        assert scope.cancelled_caught
+
+    async with open_crew(3, 1) as crew:
+        crew.cluster.start(main, ranks=[0])
+        crew.start(1, 2)
+        await trio.sleep(2)
+        crew.start(3)
+        await crew.together(1, 2, 3)
+        crew.teams[1].request_stop()
+        errors = await crew.errors()
+    assert type(errors.pop(0)) is (type(None) if how == "cancelled" else KeyError)
+    assert not any(errors.values())
+
+
+async def test_generations_that_keep_failing_back_off(autojump_clock):
+    began = []
+
+    async def abandon(team, mesh):
+        if mesh.rank == 0:
+            began.append(trio.current_time())
+            with trio.move_on_after(0.001):
+                await mesh.world.barrier()
+        else:
+            await trio.sleep_forever()
+
+    async with open_crew(2, latency=0) as crew:
+        crew.start(0, 1, body=abandon)
+        await trio.sleep(10)
+        await crew.stop(0)
+    gaps = [later - earlier for earlier, later in itertools.pairwise(began)]
+    assert gaps == sorted(gaps, key=lambda gap: round(gap, 6))
+    assert gaps[0] < 0.01 and 2 <= gaps[-1] < 2.1
+
+
+async def test_waiting_may_be_cancelled_or_time_out_and_be_taken_up_again(autojump_clock):
+    async def main():
+        async with crew.join(0, timeout=2) as team:
+            with trio.move_on_after(1):
+                await anext(team)
+            with pytest.raises(CollectiveErrorGroup) as failure:
+                await anext(team)
+            assert only_cause(failure.value, NoQuorum).reached == crew.addresses(0)
+            async with await anext(team) as mesh:
+                team.request_stop()
+                return mesh.size
+
+    async with open_crew(2) as crew:
+        crew.cluster.start(main, ranks=[0])
+        await trio.sleep(4)
+        crew.start(1)
+        assert [(o.value, o.error) for o in await crew.cluster.outcomes()] == [(2, None), (0, None)]
+
+
+async def test_a_team_may_be_founded_again_at_once_at_the_same_addresses(autojump_clock):
+    async def main(host):
+        numbers = []
+        for _ in range(3):
+            async with crew.join(host) as team:
+                async for generation in team:
+                    async with generation:
+                        numbers.append(generation.number)
+        return numbers
+
+    async with open_crew(3, latency=(0.001, 0.05)) as crew:
+        for host in range(3):
+            crew.cluster.start(main, host, ranks=[host])
+        assert [outcome.value for outcome in await crew.cluster.outcomes()] == [[1, 1, 1]] * 3

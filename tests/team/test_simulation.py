@@ -1,0 +1,78 @@
+"""The promises hold in both simulators, and the oracle notices when a safeguard is taken away."""
+
+from collections import Counter
+
+import pytest
+
+from trio_collective._team.agreement import Agreement
+
+from . import model, stack
+from .oracle import Broken
+from .story import STAGES
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(150), pytest.param(range(150, 900), marks=pytest.mark.long)], ids=str
+)
+def test_the_agreement_keeps_every_promise(seeds):
+    seen = sum(map(model.run_seed, seeds), Counter())
+    aimed = [f"aimed at one that {stage}" for stage in (*STAGES, "offered to found")]
+    assert [what for what in (*aimed, "one-way cuts", "lost quorums") if not seen[what]] == []
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 16))]
+)
+def test_real_members_keep_every_promise(seed):
+    assert stack.run_seed(seed)["request_stop"] == 1
+
+
+def quorum_of_those_heard(self, lives):
+    reached = [voter for voter in self.voters if self._status_of(voter) is not None]
+    return 2 * sum(voter in lives for voter in reached) > len(reached)
+
+
+def leaves_at_once(self):
+    return True
+
+
+#: For each safeguard: what takes it away, and what the oracle then finds.
+SAFEGUARDS = {
+    "Paxos takes the earlier value": (
+        (Agreement, "_earlier_value", lambda self, promises: None),
+        "two memberships",
+    ),
+    "a token for each start": (
+        (model.Model, "new_life", lambda self, address: f"{address}#0"),
+        "two memberships|a lost save",
+    ),
+    "a member holds the state": (
+        (Agreement, "_holders", lambda self, ready, floor: [one.life for one in ready]),
+        "a lost save",
+    ),
+    "a leaver waits until the others know": (
+        (Agreement, "_others_know_of_leaving", leaves_at_once),
+        "a stranded member",
+    ),
+    "only listed voters vote": (
+        (Agreement, "_voters_among", lambda self, members: tuple(members)),
+        "two live teams",
+    ),
+    "a refused connection is no proof of death": (
+        (Agreement, "_is_quorum", quorum_of_those_heard),
+        "two memberships",
+    ),
+    "admit only who reaches everyone": (
+        (Agreement, "_reaches_all", lambda self, life, others: True),
+        "endless generations",
+    ),
+}
+
+
+@pytest.mark.parametrize("safeguard", SAFEGUARDS)
+def test_the_oracle_fails_without(safeguard, monkeypatch):
+    removal, finding = SAFEGUARDS[safeguard]
+    monkeypatch.setattr(*removal)
+    with pytest.raises(Broken, match=finding):
+        for seed in range(2000):
+            model.run_seed(seed)
