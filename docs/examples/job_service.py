@@ -1,163 +1,123 @@
-"""A job service that stops cleanly, and survives the crash of any rank.
+"""A replicated job service. Any member may be killed, restarted, added or taken away.
 
-    trio-collective run -n 4 python job_service.py jobs.db
-    sqlite3 jobs.db "INSERT INTO jobs (input) VALUES ('hello')"
+    VOTERS="127.0.0.1:7001 127.0.0.1:7002 127.0.0.1:7003"
+    for n in 1 2 3; do python job_service.py 127.0.0.1:700$n 800$n $VOTERS & done
+    echo hello | nc 127.0.0.1 8001    # accepted
+    echo hello | nc 127.0.0.1 8003    # done HELLO
 
-Rank 0, the leader, hands jobs to free workers and gathers their metrics. After a crash the other
-ranks form the mesh again. Restarting the dead rank is for systemd or Kubernetes, with the
-variables in launching.md; `trio-collective run` ends the whole job instead.
+A client sends one line, which is both the job and its name, to any member. It may send it again,
+to any member, if it got no answer or wants the result. A job is accepted once every member has
+saved it, so it is not lost while a quorum of the voters lives. It gets one result but may *run*
+more than once, so it must be safe to repeat. The jobs are in memory, and none is ever forgotten.
 
-No job is lost, provided that the leader's database outlives it. A job is unfinished until its
-result is committed there, and each new mesh starts on all that are unfinished. So a job gets one
-result but may *run* more than once, and must be safe to repeat. One that always kills its worker
-is retried for ever.
-
-SIGTERM to any rank stops all, once the jobs that were handed out are finished. The rest stay in
-the database for the next start. When a stop meets a crash:
-
-- A rank that knows of the stop joins the next mesh, to tell the others. If none forms within
-  PATIENCE seconds, it exits normally all the same.
-- A rank that does not know of it, and finds no mesh in that time, exits with ConnectTimeout.
-- If every rank that knew of it crashes, the stop is forgotten.
+SIGTERM takes this member out of the team. SIGINT ends the whole team.
 """
 
 import contextlib
 import logging
 import signal
-import sqlite3
 import sys
-from collections import Counter
+import zlib
+from collections.abc import AsyncIterator
+from typing import Any
 
 import trio
 
-from trio_collective import (
-    CollectiveErrorGroup,
-    ConnectTimeout,
-    Mesh,
-    PeerClosed,
-    TransportError,
-    causes,
-    join_mesh,
-)
+from trio_collective import Mesh, join_team
 
-LEADER = 0
-PATIENCE = 20.0  # seconds in which a dead rank must be back
-POLL_INTERVAL = 0.2
-METRICS_INTERVAL = 1.0
+ROUND = 0.05  # seconds
+CLIENT_TIME = 30.0
+MAX_JOB = 1000  # bytes
 
-logger = logging.getLogger("service")
-
-
-def open_database(path: str) -> sqlite3.Connection:
-    database = sqlite3.connect(path, isolation_level=None)  # each statement commits
-    database.execute("CREATE TABLE IF NOT EXISTS jobs (id INTEGER PRIMARY KEY, input, result)")
-    return database
+#: Each job, with its result once it has one.
+Jobs = dict[str, str | None]
 
 
 async def perform(job: str) -> str:
     """Stands in for the work. Run blocking work through `trio.to_thread.run_sync`."""
-    await trio.sleep(0.01 * len(job))
+    await trio.sleep(0.001 * len(job))
     return job.upper()
 
 
-async def lead(mesh: Mesh, path: str, stop: trio.Event) -> None:
-    mailbox = mesh.mailbox("jobs")
-    workers = range(1, mesh.size)
-    running: dict[int, int] = {}  # job ids, by worker; it goes with the mesh
+class Service:
+    def __init__(self) -> None:
+        self.safe: Jobs = {}  # what every member has saved
+        self.news: Jobs = {}  # what this member has still to tell the others
+        self.changed = trio.Event()
 
-    with contextlib.closing(open_database(path)) as database:
-        while running or not stop.is_set():
-            free = [] if stop.is_set() else [worker for worker in workers if worker not in running]
-            oldest = database.execute(
-                "SELECT id, input FROM jobs WHERE result IS NULL ORDER BY id LIMIT ?",
-                [len(workers)],
-            )
-            waiting = [(id, job) for id, job in oldest if id not in running.values()]
-            for worker, (id, job) in zip(free, waiting, strict=False):
-                running[worker] = id
-                await mailbox.send(str(job), to=worker)
+    def confirm(self, jobs: Jobs) -> None:
+        self.safe = jobs
+        self.news = {
+            job: result
+            for job, result in self.news.items()
+            if job not in jobs or (result is not None and jobs[job] is None)
+        }
+        self.changed.set()
+        self.changed = trio.Event()
 
-            with trio.move_on_after(POLL_INTERVAL):  # a cancelled receive takes nothing
-                worker, result = await mailbox.receive()
-                id = running.pop(worker)
-                database.execute("UPDATE jobs SET result = ? WHERE id = ?", [result, id])
-                logger.info("rank %d finished job %d", worker, id)
+    async def replicate(self, team: Any, mesh: Mesh) -> None:
+        self.confirm(team.state)
+        async for _ in mesh.world.ticks(ROUND):
+            if any(everyones := await mesh.world.all_gather_object(self.news)):
+                jobs = dict(team.state)
+                for news in everyones:
+                    jobs |= {job: result for job, result in news.items() if jobs.get(job) is None}
+                team.save(jobs)
+                await mesh.world.barrier()  # past this, every member has made that save
+                self.confirm(jobs)
 
-    # Only the leader knows that no job is on its way, so workers wait for its word.
-    for worker in workers:
-        await mailbox.send(None, to=worker)
+    async def work(self, mesh: Mesh) -> None:
+        while True:
+            changed = self.changed
+            for job in [job for job, result in self.safe.items() if result is None]:
+                is_mine = zlib.crc32(job.encode()) % mesh.size == mesh.rank
+                if is_mine and self.news.get(job) is None and self.safe[job] is None:
+                    result = await perform(job)
+                    self.news[job] = result
+            await changed.wait()
+
+    async def answer(self, client: trio.SocketStream) -> None:
+        with trio.move_on_after(CLIENT_TIME), contextlib.suppress(trio.BrokenResourceError):
+            line = b""
+            while b"\n" not in line and (data := await client.receive_some(MAX_JOB)):
+                if len(line := line + data) > MAX_JOB:
+                    return await client.send_all(f"refused: over {MAX_JOB} bytes\n".encode())
+            if job := line.partition(b"\n")[0].decode(errors="replace").strip():
+                while job not in self.safe:
+                    self.news.setdefault(job, None)
+                    await self.changed.wait()
+                result = self.safe[job]
+                await client.send_all(
+                    b"accepted\n" if result is None else f"done {result}\n".encode()
+                )
 
 
-async def work(mesh: Mesh, metrics: Counter[str]) -> None:
-    mailbox = mesh.mailbox("jobs")
-    while (job := (await mailbox.receive(source=LEADER)).value) is not None:
-        await mailbox.send(await perform(job), to=LEADER)
-        metrics["jobs"] += 1
-
-
-async def report(mesh: Mesh, metrics: Counter[str]) -> None:
-    everyone = mesh.world.on_lane("metrics")
-    async for _ in everyone.ticks(METRICS_INTERVAL):
-        if (by_rank := await everyone.gather_object(dict(metrics), root=LEADER)) is not None:
-            logger.info("metrics by rank: %s", by_rank)
-
-
-async def pass_on(stop: trio.Event, mesh: Mesh) -> None:
-    await stop.wait()
-    mesh.request_stop()
-
-
-async def serve(path: str, stop: trio.Event, metrics: Counter[str]) -> None:
-    """Run in one mesh. After a stop every task ends by itself, so none is cancelled."""
-    async with join_mesh(timeout=PATIENCE) as mesh, trio.open_nursery() as nursery:
-        if mesh.size < 2:
-            raise ValueError("the service needs a leader and at least one worker")
-        nursery.start_soon(pass_on, stop, mesh)
-        nursery.start_soon(report, mesh, metrics)
-        if mesh.rank == LEADER:
-            nursery.start_soon(lead, mesh, path, stop)
+async def obey(signals: AsyncIterator[int], team: Any) -> None:
+    async for number in signals:
+        if number == signal.SIGTERM:
+            team.leave()
         else:
-            nursery.start_soon(work, mesh, metrics)
-        await mesh.wait_stop_requested()
-        stop.set()  # a request ends with its mesh, and this outlives it
+            team.request_stop()
 
 
-async def supervise(path: str, stop: trio.Event) -> None:
-    """Run one rank, in one mesh after another, until `stop` is set on any."""
-    metrics = Counter(jobs=0, meshes_lost=0)
-    while True:
-        try:
-            return await serve(path, stop, metrics)
-        except CollectiveErrorGroup as failure:
-            cause = causes(failure)[0]
-            if isinstance(cause, ConnectTimeout) and stop.is_set():
-                logger.warning("stopping without the others: %s", cause)
-                return
-            if not isinstance(cause, PeerClosed | TransportError):
-                raise  # a rank that stays away, or a bug that a new mesh would not mend
-            logger.warning("forming the mesh again: %s", cause)
-            metrics["meshes_lost"] += 1
-        await trio.sleep(POLL_INTERVAL)  # a failure that repeats at once must not spin
-
-
-async def main(path: str) -> None:
-    stop = trio.Event()
-
-    async def watch_signals() -> None:
-        async for _ in signals:
-            logger.info("asked to stop")
-            stop.set()
-
+async def main(address: str, client_port: int, voters: list[str]) -> None:
+    service = Service()
+    host = address.rpartition(":")[0].strip("[]")
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(watch_signals)
-            await supervise(path, stop)
-            nursery.cancel_scope.cancel()
-    logger.info("stopped")
+        async with join_team(address, voters, state={}) as team, trio.open_nursery() as always:
+            always.start_soon(obey, signals, team)
+            clients = await trio.open_tcp_listeners(client_port, host=host)
+            always.start_soon(trio.serve_listeners, service.answer, clients)
+            async for generation in team:
+                async with generation as mesh, trio.open_nursery() as workers:
+                    workers.start_soon(service.work, mesh)
+                    await service.replicate(team, mesh)
+                    workers.cancel_scope.cancel()
+            always.cancel_scope.cancel()
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(f"usage: {sys.argv[0]} DATABASE")
+    if len(sys.argv) < 4 or not sys.argv[2].isdecimal():
+        sys.exit(f"usage: {sys.argv[0]} HOST:PORT CLIENT_PORT VOTER...")
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    trio.run(main, sys.argv[1])
+    trio.run(main, sys.argv[1], int(sys.argv[2]), sys.argv[3:])

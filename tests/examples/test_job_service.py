@@ -1,260 +1,153 @@
+"""No accepted job is lost: in virtual time for many schedules, and with real processes."""
+
 import contextlib
-import logging
-import sqlite3
-from collections import Counter
+import itertools
+import signal
+import subprocess
+import sys
 
 import pytest
 import trio
 
 from docs.examples import job_service
-from trio_collective import ConnectTimeout, causes
 from trio_collective.testing import FakeNetwork, open_cluster
 
-from ..cli.support import linux_only
-from .support import for_each_seed, processes
+from ..cli.support import linux_only, read_until, started
+from ..connect.support import reserved
+from .support import for_each_seed
 
-SIZE = 3
-
-
-class Service:
-    """The service's database, and a record of the jobs that its workers began."""
-
-    def __init__(self, path):
-        self.path = str(path)
-        self.database = job_service.open_database(self.path)
-        self.runs = Counter()
-        self.stops = {}
-
-    def submit(self, jobs):
-        with self.database:
-            self.database.execute("BEGIN")
-            self.database.executemany("INSERT INTO jobs (input) VALUES (?)", zip(jobs))
-
-    def results(self):
-        rows = self.database.execute("SELECT input, result FROM jobs WHERE result IS NOT NULL")
-        return dict(rows)
-
-    def start(self, cluster, *ranks):
-        for rank in ranks or range(SIZE):
-            # A new process has heard of no stop.
-            self.stops[rank] = trio.Event()
-            cluster.start(job_service.supervise, self.path, self.stops[rank], ranks=[rank])
-
-    async def wait_until_done(self, jobs):
-        with trio.fail_after(60):
-            while self.results().keys() != set(jobs):  # noqa: ASYNC110, as the time is virtual
-                await trio.sleep(0.1)
+CLIENT_PORT = 8000
 
 
-@pytest.fixture
-def service(tmp_path, monkeypatch):
-    connect, perform = sqlite3.connect, job_service.perform
-
-    def connect_without_fsync(*args, **kwargs):
-        database = connect(*args, **kwargs)
-        database.execute("PRAGMA synchronous = OFF")
-        return database
-
-    async def count(job):
-        service.runs[job] += 1
-        return await perform(job)
-
-    monkeypatch.setattr(sqlite3, "connect", connect_without_fsync)
-    monkeypatch.setattr(job_service, "perform", count)
-    service = Service(tmp_path / "jobs.db")
-    with contextlib.closing(service.database):
-        yield service
+async def ask(where, line):
+    """A member's answer, or "" if it gave none."""
+    answer = b""
+    with contextlib.suppress(OSError, trio.BrokenResourceError):
+        async with await trio.open_tcp_stream(*where) as stream:
+            await stream.send_all(line.encode() + b"\n")
+            async for data in stream:
+                answer += data
+    return answer.decode().strip()
 
 
-def answers(jobs):
-    return {job: job.upper() for job in jobs}
+class Load:
+    """Clients that give each job to one member, once, and remember which were accepted."""
+
+    def __init__(self, doors):
+        self.doors, self.accepted = doors, []
+        self._numbers, self._more = itertools.count(), trio.Event()
+
+    async def submit(self, door, pause):
+        while True:
+            job = f"job {next(self._numbers)}"
+            if await ask(door, job):
+                self.accepted.append(job)
+                self._more.set()
+            await trio.sleep(pause)
+
+    @contextlib.asynccontextmanager
+    async def running(self, pause):
+        async with trio.open_nursery() as nursery:
+            for door in self.doors:
+                nursery.start_soon(self.submit, door, pause)
+            yield
+            nursery.cancel_scope.cancel()
+
+    async def wait_for(self, count):
+        goal = len(self.accepted) + count
+        while len(self.accepted) < goal:
+            self._more = trio.Event()
+            await self._more.wait()
+
+    async def check(self, door):
+        """Asking submits a job again, so each must be done at the first time of asking."""
+        marker = "x" * 20
+        for n in range(12):  # Enough for each member to get one, behind all its earlier jobs.
+            while not (await ask(door, f"{marker} {n}")).startswith("done"):  # noqa: ASYNC110
+                await trio.sleep(job_service.ROUND)
+        answers = [await ask(door, job) for job in self.accepted]
+        assert answers == [f"done {job.upper()}" for job in self.accepted]
 
 
-def fresh_jobs(service, luck):
-    service.database.execute("DELETE FROM jobs")
-    service.runs.clear()
-    jobs = [f"job {number}" + "." * luck.randrange(20) for number in range(8)]
-    service.submit(jobs)
-    return jobs
-
-
-def laggy_cluster():
-    return open_cluster(SIZE, network=FakeNetwork(latency=(0.001, 0.02)))
-
-
-async def errors(cluster):
-    return [outcome.error for outcome in await cluster.outcomes() if outcome.error]
-
-
-def test_no_job_is_lost_to_crashes_and_stops_at_random_moments(service):
-    seen = Counter()
-
+@pytest.mark.parametrize(
+    "seeds", [range(1), pytest.param(range(1, 10), marks=pytest.mark.long)], ids=str
+)
+def test_no_accepted_job_is_lost_to_crashes_and_leaves_at_random_moments(seeds):
     async def scenario(luck):
-        jobs = fresh_jobs(service, luck)
-        crashes = [luck.randrange(SIZE) for _ in range(luck.randint(1, 3))]
+        async with open_cluster(3, network=FakeNetwork(latency=(0.0001, 0.005))) as cluster:
+            voters = [cluster.address(rank) for rank in range(3)]
+            for rank, address in enumerate(voters):
+                cluster.start(job_service.main, address, CLIENT_PORT, voters, ranks=[rank])
+            load = Load([(f"rank{rank}", CLIENT_PORT) for rank in range(3)])
+            with trio.fail_after(60):
+                async with load.running(pause=0.02):
+                    for victim in luck.sample(range(3), 3):
+                        await load.wait_for(3)
+                        await trio.sleep(luck.uniform(0, job_service.ROUND))
+                        if luck.random() < 0.3:
+                            cluster.signal(victim, signal.SIGTERM)
+                            await trio.sleep(0.2)
+                        cluster.restart(victim)
+                        while not await ask(load.doors[victim], "back"):  # noqa: ASYNC110
+                            await trio.sleep(0.01)
+                await load.check(load.doors[0])
+                cluster.signal(1, signal.SIGINT)
+                assert not any(outcome.error for outcome in await cluster.outcomes())
 
-        async def crash_and_restart():
-            for rank in crashes:
-                await trio.sleep(luck.uniform(0, 0.7))
-                cluster.crash(rank)
-                await trio.sleep(luck.uniform(0, 0.3))
-                service.start(cluster, rank)
-
-        async with laggy_cluster() as cluster:
-            service.start(cluster)
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(crash_and_restart)
-                await trio.sleep(luck.uniform(0, 1.5))
-                service.stops[luck.randrange(SIZE)].set()
-            if not any(stop.is_set() for stop in service.stops.values()):
-                seen["a stop that died with those who knew of it"] += 1
-                service.stops[luck.randrange(SIZE)].set()
-            with trio.fail_after(3 * job_service.PATIENCE):
-                outcomes = await cluster.outcomes()
-
-        # Only a process that started too late to hear of the stop may fail.
-        for outcome in outcomes:
-            if outcome.error is not None:
-                assert outcome.incarnation > 0
-                assert [type(cause) for cause in causes(outcome.error)] == [ConnectTimeout]
-                seen["a rank that came back to nobody"] += 1
-
-        done = service.results()
-        runs_of_done = {job: service.runs[job] for job in done}
-        if len(done) < len(jobs):
-            seen["jobs left for the next start"] += 1
-            async with laggy_cluster() as cluster:
-                service.start(cluster)
-                await service.wait_until_done(jobs)
-                service.stops[luck.randrange(SIZE)].set()
-
-        assert service.results() == answers(jobs)
-        assert {job: service.runs[job] for job in done} == runs_of_done
-        repeats = service.runs.total() - len(jobs)
-        assert repeats <= len(crashes) * (SIZE - 1)
-        if repeats and set(crashes) == {job_service.LEADER}:
-            seen["a job run again because the leader crashed"] += 1
-        if repeats and job_service.LEADER not in crashes:
-            seen["a job run again because a worker crashed"] += 1
-
-    if len(for_each_seed(range(200), scenario)) > 1:
-        assert len(seen) == 5, f"the seeds reach only {seen}"
+    for_each_seed(seeds, scenario)
 
 
-def test_a_stop_finishes_every_job_that_was_begun(service):
-    async def scenario(luck):
-        fresh_jobs(service, luck)
-        async with laggy_cluster() as cluster:
-            service.start(cluster)
-            await trio.sleep(luck.uniform(0, 1))
-            service.stops[luck.randrange(SIZE)].set()
-            with trio.fail_after(2):
-                assert await errors(cluster) == []
-        assert service.results() == answers(service.runs)
-        assert set(service.runs.values()) <= {1}
-
-    for_each_seed(range(40), scenario)
-
-
-@pytest.mark.parametrize("victim", [0, 2])
-async def test_a_stop_while_the_mesh_forms_again_reaches_every_rank(
-    service, victim, autojump_clock
-):
-    async with laggy_cluster() as cluster:
-        service.start(cluster)
+async def test_a_client_cannot_upset_a_member(autojump_clock):
+    async with open_cluster(1) as cluster:
+        cluster.start(job_service.main, cluster.address(0), CLIENT_PORT, [cluster.address(0)])
         await cluster.wait_connected()
-        cluster.crash(victim)
-        await trio.sleep(5)
-        service.stops[1].set()
-        await trio.sleep(5)
-        service.start(cluster, victim)
-        with trio.fail_after(2):
-            assert await errors(cluster) == []
-
-
-async def test_a_stop_outlives_the_rank_that_asked_for_it(service, autojump_clock):
-    slow = "." * 500
-    service.submit([slow])
-    async with laggy_cluster() as cluster:
-        service.start(cluster)
+        door = ("rank0", CLIENT_PORT)
+        assert await ask(door, "x" * 1001) == "refused: over 1000 bytes"
+        assert await ask(door, "") == ""
+        assert await ask(door, " hello\r") == "accepted"
         await trio.sleep(1)
-        service.stops[1].set()
-        await trio.sleep(1)
-        cluster.crash(1)
-        service.start(cluster, 1)
-        with trio.fail_after(2):
-            assert await errors(cluster) == []
-    assert (service.runs, service.results()) == ({slow: 1}, {})
-
-
-async def test_when_a_rank_stays_dead_only_one_that_was_stopped_exits_normally(
-    service, autojump_clock
-):
-    async with laggy_cluster() as cluster:
-        service.start(cluster)
-        await cluster.wait_connected()
-        cluster.crash(2)
-        await trio.sleep(5)
-        service.stops[1].set()
-        with trio.fail_after(job_service.PATIENCE):
-            leader, stopped, _ = await cluster.outcomes()
-    assert stopped.error is None
-    assert [cause.missing for cause in causes(leader.error)] == [(2,)]
-
-
-async def test_metrics_flow_while_a_long_job_runs_and_later_jobs_pass_it(
-    service, autojump_clock, caplog
-):
-    caplog.set_level(logging.INFO, "service")
-    service.submit(["." * 1000])
-    async with laggy_cluster() as cluster:
-        service.start(cluster)
-        await trio.sleep(1)
-        service.submit(["a", "b", "c"])
-        await trio.sleep(3)
-        assert service.results() == answers("abc")
-        service.stops[0].set()
-    reports = [record.args[0] for record in caplog.records if record.msg.startswith("metrics")]
-    assert [metrics["jobs"] for metrics in reports[-1]] == [0, 0, 3]
+        assert await ask(door, "hello") == "done HELLO"
+        cluster.signal(0, signal.SIGTERM)
 
 
 @linux_only
-def test_real_processes_lose_no_job_to_sigkill_and_stop_on_sigterm(service):
-    def batch(name):
-        jobs = [f"{name} {number}" for number in range(8)]
-        service.submit(jobs)
-        return jobs
+@pytest.mark.long
+async def test_real_processes_are_killed_restarted_and_scaled_under_load():
+    def start(n):
+        command = [sys.executable, "-W", "error", job_service.__file__]
+        arguments = [addresses[n], str(load.doors[n][1]), *addresses[:3]]
+        members[n] = stack.enter_context(started(command + arguments, stdout=subprocess.DEVNULL))
 
-    jobs = []
-    with processes(job_service, SIZE, service.path) as ranks:
-        for victim in (2, job_service.LEADER):
-            ranks.wait_for(1, "is connected")
-            jobs += batch(f"before rank {victim} dies")
-            # The first jobs of this batch are done, and the next are on their way.
-            ranks.wait_for(0, f"finished job {len(jobs) - 6}\n")
-            ranks.kill(victim)
-            ranks.wait_for(1, f"forming the mesh again: rank {victim} ")
-            ranks.start(victim)
+    async def size_becomes(size, *numbers):
+        for n in numbers:
+            log = members[n].stderr.fileno()
+            ending = f" of {size} in generation".encode()
+            await trio.to_thread.run_sync(read_until, log, ending, abandon_on_cancel=True)
+        await load.wait_for(10)
 
-        while service.results().keys() != set(jobs):
-            ranks.wait_for(0, "\n")
-        ranks.ranks[1].terminate()
-        logs = ranks.last_logs()
+    async def end(n, number):
+        members[n].send_signal(number)
+        return await trio.to_thread.run_sync(members[n].wait, 30)
 
-    assert service.results() == answers(jobs)
-    assert all(log.endswith("stopped\n") and "without the others" not in log for log in logs)
-
-
-@linux_only
-def test_a_real_sigterm_while_the_leader_is_dead_stops_it_when_it_returns(service):
-    with processes(job_service, SIZE, service.path) as ranks:
-        for rank in range(SIZE):
-            ranks.wait_for(rank, "is connected")
-        ranks.kill(0)
-        ranks.wait_for(2, "forming the mesh again")
-        ranks.ranks[2].terminate()
-        ranks.wait_for(2, "asked to stop")
-        ranks.start(0)
-        logs = ranks.last_logs()
-
-    assert all(log.endswith("stopped\n") and "without the others" not in log for log in logs)
+    with contextlib.ExitStack() as stack, trio.fail_after(110):
+        ports = [int(stack.enter_context(reserved()).rpartition(":")[2]) for _ in range(10)]
+        addresses = [f"127.0.0.1:{port}" for port in ports[:5]]
+        load, members = Load([("127.0.0.1", port) for port in ports[5:]]), {}
+        async with load.running(pause=0.01):
+            for n in range(4):
+                start(n)
+            await size_becomes(4, *range(4))
+            for number, status in [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 0)]:
+                for n in range(4):
+                    assert await end(n, number) == status
+                    await size_becomes(3, *(other for other in range(4) if other != n))
+                    start(n)
+                    await size_becomes(4, *range(4))
+            start(4)
+            await size_becomes(5, *range(5))
+            assert [await end(n, signal.SIGTERM) for n in (4, 3)] == [0, 0]
+            await size_becomes(3, *range(3))
+        await load.check(load.doors[0])
+        assert await end(1, signal.SIGINT) == 0
+        assert [await trio.to_thread.run_sync(members[n].wait, 30) for n in (0, 2)] == [0, 0]
+    assert len(load.accepted) >= 190

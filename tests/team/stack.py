@@ -6,8 +6,8 @@ from unittest import mock
 
 import trio
 
-from trio_collective import Reduce, Settings
-from trio_collective._team import join_team, member
+from trio_collective import Reduce, Settings, join_team
+from trio_collective._team import member
 from trio_collective._team.agreement import Agreement
 from trio_collective.testing import FakeNetwork, open_cluster, simulated
 

@@ -12,7 +12,9 @@ from .oracle import require
 
 #: As a pause: until nothing more happens.
 SETTLE = None
-KINDS = ("planned", "spaced", "wild", "wild", "wild")
+#: In these the team must never lose its quorum.
+GENTLE = ("planned", "spaced")
+KINDS = (*GENTLE, "beheaded", "wild", "wild", "wild")
 STAGES = ("promised", "accepted", "learnt a plan", "took the state")
 
 
@@ -55,10 +57,10 @@ class Story:
         # One that was still leaving has gone only now.
         if self._start_the_rest():
             yield from self._settle()
-        if self.kind == "wild" and not oracle.can_go_on(world.statuses()):
+        if self.kind not in GENTLE and not oracle.can_go_on(world.statuses()):
             yield from self._found_again()
         oracle.check_whole(world.running, world.inside())
-        if self.kind != "wild":
+        if self.kind in GENTLE:
             require(len(oracle.foundings) == 1, "a stranded member", "the team was founded again")
         yield from self._stop()
 
@@ -103,6 +105,17 @@ class Story:
             yield self._pause()
             self._do("start", victim)
 
+    def _beheaded(self):
+        """Each regroup loses its leader, with a member that is at the point of deciding."""
+        for _ in range(self.luck.randint(1, 3)):
+            self._do("heal")
+            self._start_the_rest()
+            yield from self._settle()
+            self._aims = [self.luck.choice(["accepted", "learnt a plan", "learnt a plan"])]
+            if self._world.running:
+                self._do("leave", self.luck.choice(list(self._world.running)))
+            yield SETTLE
+
     def _wild(self):
         if self.luck.random() < 0.8:
             yield SETTLE
@@ -140,12 +153,13 @@ class Story:
 
     def on_progress(self, address, stage):
         """Aim a fault at a member that has just promised, accepted, decided or taken the state."""
-        if stage not in self._aims or self.luck.random() < 0.4:
+        beheads = self.kind == "beheaded"
+        if stage not in self._aims or self.luck.random() < (0.1 if beheads else 0.4):
             return
         self._aims.remove(stage)
         self.seen[f"aimed at one that {stage}"] += 1
         others = [other for other in self.addresses if other != address]
-        match self.luck.randrange(6):
+        match None if beheads else self.luck.randrange(5):
             case 0:
                 self._do("crash", address)
             case 1:

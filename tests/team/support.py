@@ -5,8 +5,7 @@ from collections import defaultdict
 
 import trio
 
-from trio_collective import Reduce, Settings, causes
-from trio_collective._team import join_team
+from trio_collective import Reduce, Settings, causes, join_team
 from trio_collective.testing import FakeNetwork, open_cluster
 
 LIVENESS = 5

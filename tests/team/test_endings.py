@@ -265,6 +265,7 @@ async def test_waiting_may_be_cancelled_or_time_out_and_be_taken_up_again(autoju
             assert only_cause(failure.value, NoQuorum).reached == crew.addresses(0)
             async with await anext(team) as mesh:
                 team.request_stop()
+                await count(team, mesh)
                 return mesh.size
 
     async with open_crew(2) as crew:

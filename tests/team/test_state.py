@@ -124,7 +124,7 @@ async def test_a_joiner_whose_meshes_never_form_leaves_the_others_time_to_work(a
 async def test_the_users_calls_are_numbered_as_in_any_mesh(autojump_clock):
     async def body(team, mesh):
         await mesh.world.barrier()
-        team.save(mesh.statistics().recent[-1].sequence)
+        team.save(mesh.statistics().recent_calls[-1].sequence)
 
     async with open_crew(2) as crew:
         crew.start(0, 1, body=body)

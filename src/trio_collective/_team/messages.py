@@ -139,6 +139,8 @@ def read_status(body: bytes, sender: Life) -> Status:
     # These are counted up, and must still fit a record afterwards.
     if not all(0 <= number < 2**62 for number in numbers):
         raise WireError("a status with a number out of range")
+    if (said.accepted is None) != (said.accepted_in == NO_BALLOT):
+        raise WireError("a vote that lacks its ballot or its plan")
     if said.accepted is not None and said.accepted.number != said.number + 1:
         raise WireError("a vote for a generation that is not the next")
     return said
