@@ -31,7 +31,7 @@ def functions_of(public):
             yield from typing.get_overloads(function)
 
 
-@pytest.mark.parametrize("module", ["", ".testing", ".blocking"])
+@pytest.mark.parametrize("module", ["", ".testing", ".blocking", ".asyncio"])
 def test_every_public_annotation_can_be_resolved_at_run_time(module):
     package = importlib.import_module(f"trio_collective{module}")
     publics = [getattr(package, name) for name in package.__all__]

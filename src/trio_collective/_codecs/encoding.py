@@ -11,6 +11,7 @@ import copyreg
 import enum
 import io
 import pickle
+import re
 import sys
 import uuid
 from collections.abc import Iterator, MappingView
@@ -89,7 +90,7 @@ def _encode_trusting(value: object) -> bytes:
         _TrustingPickler(file, PROTOCOL).dump(value)
     except _UNPICKLABLE as error:
         why = str(error)
-        if "__main__" in why and "<l" not in why:  # Neither <locals> nor <lambda>.
+        if re.search(r"lookup \w+ on __main__ failed|not found as __main__\.\w+$", why):
             why += (
                 "; this process runs another __main__ than the one that defined it, as Ray's "
                 "workers do, so move it to a module"
