@@ -1,6 +1,5 @@
 """The three ways to open a mesh."""
 
-import functools
 import logging
 import math
 import ssl
@@ -14,7 +13,7 @@ from ._api.arguments import as_name
 from ._api.mesh import Mesh
 from ._api.objects import check_trust
 from ._checks import as_int, as_seconds
-from ._codecs import Pickle
+from ._codecs import Codec, Pickle
 from ._connect.address import Address, Bind, is_wildcard, parse_address, parse_bind
 from ._connect.attempt import Attempt
 from ._connect.conversation import Conversation
@@ -193,7 +192,7 @@ async def wrap_streams(
             "trio.SSLStream; or use join_mesh or open_mesh"
         )
     exposed = any(isinstance(s, trio.SocketStream) and is_tcp(s.socket) for s in streams.values())
-    _warn_of_unchecked_peers(rank, streams, settings)
+    unchecked = [other for other in others if _admits_anyone(streams[other])]
 
     async def connect(engine: Engine) -> None:
         await Forming(Attempt(engine, math.inf)).over_streams(conversations)
@@ -205,7 +204,9 @@ async def wrap_streams(
             guard(streams[other], settings.liveness)
             conversations[other] = Conversation(streams[other], f"rank {other}")
             stack.push_async_callback(conversations[other].close)
-        async with _open(rank, size, settings, connect, exposed=exposed) as mesh:
+        async with _open(
+            rank, size, settings, connect, exposed=exposed, unchecked=unchecked
+        ) as mesh:
             yield mesh
 
 
@@ -217,11 +218,28 @@ async def _open(
     connect: Connect,
     *,
     exposed: bool,
+    unchecked: Sequence[int] = (),
     launcher: str | None = None,
 ) -> AsyncIterator[Mesh]:
-    """`exposed` says that only the settings can keep strangers out."""
+    """`exposed` says that only the settings can keep strangers out.
+
+    `unchecked` has the ranks of which the caller's own TLS demands no certificate.
+    """
     strangers_can_join = exposed and settings.secret is None and settings.tls is None
-    check_codec = functools.partial(check_trust, strangers_can_join=strangers_can_join)
+
+    def check_codec(codec: Codec) -> None:
+        nonlocal unchecked
+        check_trust(codec, strangers_can_join=strangers_can_join)
+        if unchecked and settings.secret is None and isinstance(codec, Pickle) and codec.trust:
+            _logger.warning(
+                "rank %d has Pickle(trust=True) and no secret, and its TLS demands no certificate "
+                "of %s, so whoever is at that end can run code here; set verify_mode to "
+                "ssl.CERT_REQUIRED, or set Settings.secret",
+                rank,
+                name_ranks(unchecked),
+            )
+            unchecked = ()
+
     check_codec(settings.codec)
     async with recorded(open_engine(rank, size, settings, connect)) as engine:
         found = "" if launcher is None else f" (launcher: {launcher})"
@@ -229,24 +247,8 @@ async def _open(
         yield Mesh(engine, check_codec)
 
 
-def _warn_of_unchecked_peers(
-    rank: int, streams: Mapping[int, trio.abc.Stream], settings: Settings
-) -> None:
-    """TLS that asks for no certificate encrypts, but lets anyone in."""
-    unchecked = [
-        other
-        for other, stream in sorted(streams.items())
-        if isinstance(stream, trio.SSLStream) and stream.context.verify_mode != ssl.CERT_REQUIRED
-    ]
-    trusting = isinstance(settings.codec, Pickle) and settings.codec.trust
-    if unchecked and trusting and settings.secret is None:
-        _logger.warning(
-            "rank %d has Pickle(trust=True) and no secret, and its TLS demands no certificate of "
-            "%s, so whoever is at that end can run code here; set verify_mode to "
-            "ssl.CERT_REQUIRED, or set Settings.secret",
-            rank,
-            name_ranks(unchecked),
-        )
+def _admits_anyone(stream: trio.abc.Stream) -> bool:
+    return isinstance(stream, trio.SSLStream) and stream.context.verify_mode != ssl.CERT_REQUIRED
 
 
 def _parse_own(bind: str | None, advertise: str | None) -> tuple[Bind | None, Address | None]:

@@ -104,6 +104,7 @@ def test_ctrl_c_at_any_moment_of_joining_is_a_keyboard_interrupt_that_leaves_not
     gc.collect()
     gc.disable()
     request.addfinalizer(gc.enable)
+    # Set the variable to 1 to try every line.
     stride = int(os.environ.get("CTRL_C_STRIDE", 499))
     with reserved() as address:
         before = os.listdir("/proc/self/fd")

@@ -124,7 +124,7 @@ def outsiders(issue, ours):
         "another authority": (
             Settings(tls=issue(theirs, [theirs])),
             "has a TLS certificate that is refused under",
-            None,
+            "refused this rank's TLS certificate",
         ),
         "trusts ours": (
             Settings(tls=issue(theirs, [theirs, ours])),
@@ -150,9 +150,8 @@ async def test_an_outsider_is_told_why_and_does_not_keep_the_mesh_from_forming(
     assert f"at {ip(0)}:{PORT} {told}" in str(refused.cause(HandshakeError))
     assert refused.at < 1
 
-    if noted is not None:
-        lonely, _ = await run_hosts(ranks[0], outsider)
-        assert f"from {ip(1)} was turned away: it {noted}" in str(lonely.cause(ConnectTimeout))
+    lonely, _ = await run_hosts(ranks[0], outsider)
+    assert f"from {ip(1)} was turned away: it {noted}" in str(lonely.cause(ConnectTimeout))
 
 
 @both_openers
@@ -181,8 +180,8 @@ async def test_a_client_without_a_good_certificate_is_not_greeted(expired, diall
             return await read_to_end(stream)
 
     options = {"settings": Settings(tls=issue()), "bind": f"0.0.0.0:{PORT}"}
+    # The last rank is late, so that rank 1 is still listening.
     ranks = [member(by_rendezvous, rank, 3, after=rank, **options) for rank in range(3)]
-    # The last rank waits, so that rank 1 is still listening.
     *results, heard = await run_hosts(*ranks, client)
     assert_formed(results)
     assert heard == b""
@@ -303,9 +302,15 @@ def test_a_key_in_place_of_its_path_is_refused_and_not_shown(key, error):
         (ssl.CERT_NONE, {}, False),
     ],
 )
+@pytest.mark.parametrize("whose", ["the mesh's", "a mailbox's"])
 async def test_trust_over_wrapped_tls_that_lets_anyone_in_is_warned_of(
-    verify, options, warned, ours, caplog
+    verify, options, warned, whose, ours, caplog
 ):
+    settings = Settings(**options)
+    codec = settings.codec
+    if whose == "a mailbox's":
+        settings = attrs.evolve(settings, codec=Pickle())
+
     async def main(rank, stream):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT if rank else ssl.PROTOCOL_TLS_SERVER)
         context.check_hostname = False
@@ -313,8 +318,8 @@ async def test_trust_over_wrapped_tls_that_lets_anyone_in_is_warned_of(
         ours.configure_trust(context)
         ours.issue_cert("rank.example").configure_cert(context)
         streams = {1 - rank: trio.SSLStream(stream, context, server_side=not rank)}
-        async with wrap_streams(rank, streams, settings=Settings(**options)) as mesh:
-            await mesh.world.barrier()
+        async with wrap_streams(rank, streams, settings=settings) as mesh:
+            mesh.mailbox("jobs", codec=codec)
 
     async with trio.open_nursery() as nursery:
         for rank, stream in enumerate(trio.testing.memory_stream_pair()):

@@ -12,7 +12,7 @@ from typing import Final
 import trio
 
 from .._errors import HandshakeError
-from .._links.streams import close_now, send_all
+from .._links.streams import ErrorTrap, close_now
 from .._wire import hello, ts
 from .._wire.hello import Greeting, Handshake
 from .._wire.limits import WireError
@@ -37,33 +37,19 @@ class Stranger(Exception):
     """The caller has not shown that it belongs to this job, so it has no say over the mesh."""
 
 
-class _Transport(trio.abc.Stream):
+class _Transport(ErrorTrap):
     """A socket's stream for the time of the handshake, with or without TLS above it.
 
-    Writing raises no SIGPIPE. And since an `SSLStream` is useless in both directions once one has
-    failed, it hears of neither: a write's error is kept, and the end of the stream is `HungUp`.
+    The end of the stream is `HungUp`: an `SSLStream` that saw it could no longer answer a rank
+    that has half-closed.
     """
 
-    def __init__(self, stream: trio.SocketStream) -> None:
-        self.stream = stream
-        self.write_error: trio.BrokenResourceError | None = None
-
-    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        try:
-            await send_all(self.stream, data)
-        except trio.BrokenResourceError as error:
-            self.write_error = self.write_error or error
-
-    async def wait_send_all_might_not_block(self) -> None:
-        await self.stream.wait_send_all_might_not_block()
+    transport_stream: trio.SocketStream
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        if data := await self.stream.receive_some(max_bytes):
+        if data := await self.transport_stream.receive_some(max_bytes):
             return data
         raise HungUp("it closed the connection")
-
-    async def aclose(self) -> None:
-        await self.stream.aclose()
 
 
 class Conversation:
@@ -101,7 +87,7 @@ class Conversation:
     def socket(self) -> trio.socket.SocketType:
         """The socket underneath. Only for a conversation that was dialled or accepted."""
         assert self._transport is not None
-        return self._transport.stream.socket
+        return self._transport.transport_stream.socket
 
     def hosts(self) -> tuple[str, str]:
         """This end's IP address, and the other's. Raises `HungUp`."""
@@ -115,8 +101,8 @@ class Conversation:
         self.handed_over = True
         if self._transport is not None:
             if not isinstance(self._stream, trio.SSLStream):
-                return self._transport.stream
-            self._stream.transport_stream = self._transport.stream
+                return self._transport.transport_stream
+            self._stream.transport_stream = self._transport.transport_stream
         return self._stream
 
     async def close(self) -> None:
@@ -143,8 +129,8 @@ class Conversation:
                 # TLS could send nothing more after a cancelled write, not even why it ends.
                 with trio.CancelScope(shield=self._encrypted and len(data) <= _SURE_TO_FIT):
                     await self._stream.send_all(data)
-            if self._transport is not None and self._transport.write_error is not None:
-                raise self._transport.write_error
+            if self._transport is not None and self._transport.error is not None:
+                raise self._transport.error
         self._restart_timer()
 
     def _restart_timer(self) -> None:
@@ -207,6 +193,7 @@ class Conversation:
             magic = await self.read(len(hello.MAGIC))
         except HungUp as error:
             if contexts is not None and (problem := self._tls_refusal(error, contexts)):
+                await self._send_alert(tls.REFUSED)
                 raise HandshakeError(f"{self.where} {problem}") from None
             raise
         if magic == ts.MAGIC:
@@ -231,7 +218,7 @@ class Conversation:
             return None
         if self._encrypted:
             # In TLS 1.3 the dialler is done before its certificate has been looked at.
-            return f"refused this rank's TLS certificate, {contexts.files.certificate}"
+            return _refused_ours(contexts)
         return _tls_problem(cause, contexts)
 
     # The acceptor's side
@@ -295,6 +282,7 @@ class Conversation:
         self._stream = self._transport or self._stream
         with trio.move_on_after(_REFUSAL_TIME), contextlib.suppress(HungUp):
             await self.write(alert)
+            self.half_close()
             await self.wait_for_hang_up()
 
     # Both sides
@@ -332,7 +320,13 @@ def _tls_problem(error: ssl.SSLError, contexts: Contexts) -> str | None:
             f"has a TLS certificate that is refused under {contexts.files.authority}: "
             f"{tls.explain(error)}"
         )
-    return _USES_NO_TLS if error.reason == "TLSV1_ALERT_PROTOCOL_VERSION" else None
+    if error.reason == "TLSV1_ALERT_PROTOCOL_VERSION":
+        return _USES_NO_TLS
+    return _refused_ours(contexts) if "BAD_CERTIFICATE" in (error.reason or "") else None
+
+
+def _refused_ours(contexts: Contexts) -> str:
+    return f"refused this rank's TLS certificate, {contexts.files.certificate}"
 
 
 def _greeting(secret: str | bytes | None) -> Greeting:
