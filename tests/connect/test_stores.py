@@ -3,6 +3,7 @@
 import importlib.util
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -103,15 +104,76 @@ async def test_a_store_that_fails_is_tried_again_and_named_in_the_timeout():
 
 
 @seeds(1)
-async def test_rank_0_on_loopback_is_named_at_once_by_a_rank_elsewhere():
+async def test_rank_0_on_loopback_is_named_soon_by_a_rank_elsewhere_unless_it_starts_again():
     store = DictStore()
     leader, follower = await run_hosts(
         member(by_store, 0, 2, store=store, bind="127.0.0.1", timeout=9),
         member(by_store, 1, 2, store=store),
     )
     assert "on rank 0, pass bind=" in str(follower.cause(HandshakeError))
-    assert follower.at < 1
+    assert follower.at < 12
     assert "for its own machine only" in str(leader.cause(ConnectTimeout))
+    mains = [member(by_store, rank, 2, store=store, after=3 - 3 * rank) for rank in range(2)]
+    assert_formed(await run_hosts(*mains))
+
+
+@seeds(1)
+async def test_a_rank_that_counts_on_the_stores_secret_dials_nobody_without_one():
+    store, bind = DictStore(), f"{ip(0)}:5000"
+    guarded = Settings(secret="hush")
+    assert_formed(await run_hosts(*members(by_store, 2, store=store, settings=guarded)))
+    [(key, value)] = store.items()
+    store[key] = value.rpartition(b" ")[0] + f" {bind}".encode()
+
+    async def listen():
+        [listener] = await trio.open_tcp_listeners(5000, host=ip(0))
+        async with listener:
+            with trio.move_on_after(9):
+                return await listener.accept()
+
+    dialled, result = await run_hosts(listen, member(by_store, 1, 2, store=store, timeout=5))
+    assert dialled is None
+    assert "rank 0 has published no secret" in str(result.cause(ConnectTimeout))
+
+
+@seeds(1)
+async def test_a_value_that_is_no_address_is_outlasted():
+    store = DictStore({"trio_collective/''": b"junk\xff"})
+    [result] = await run_hosts(member(by_store, 1, 2, store=store, timeout=1))
+    assert "holds no address" in str(result.cause(ConnectTimeout))
+    mains = [member(by_store, rank, 2, store=store, after=1 - rank) for rank in range(2)]
+    assert_formed(await run_hosts(*mains))
+
+
+async def test_a_slow_write_of_a_cancelled_attempt_does_not_undo_the_next_attempts(monkeypatch):
+    monkeypatch.undo()
+    writing, overtaken, written = threading.Event(), threading.Event(), []
+
+    class Slow(DictStore):
+        def set(self, key, value):
+            if not writing.is_set():
+                writing.set()
+                # Time enough for a second write, were it let past.
+                overtaken.wait(0.3)
+                written.append("first")
+            else:
+                written.append("second")
+                overtaken.set()
+            super().set(key, value)
+
+    async def join(rank):
+        async with by_store(rank, 2, store=store, bind="127.0.0.1", timeout=20):
+            pass
+
+    store = Slow()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(join, 0)
+        await trio.to_thread.run_sync(writing.wait)
+        nursery.cancel_scope.cancel()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(join, 0)
+        nursery.start_soon(join, 1)
+    assert written == ["first", "second"]
 
 
 @seeds(1)

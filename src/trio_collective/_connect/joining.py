@@ -36,6 +36,8 @@ from .rendezvous import Rendezvous
 from .stores import Invitation, MasterKey, Store, StoreKey
 
 _WHO: Final = "the rendezvous"
+#: Seconds for which an invitation that cannot be followed is taken for an earlier attempt's.
+_MAYBE_STALE: Final = 10.0
 #: The rendezvous that this run serves, each with its mesh's name and an event for its end.
 _serving: Final = trio.lowlevel.RunVar[dict[Address, tuple[str, trio.Event]]]("serving")
 
@@ -87,6 +89,11 @@ class _Role:
         close_all(self._sockets)
         if self._key is not None:
             self._key.close()
+
+    def _takes_stores_secret(self) -> bool:
+        settings = self._engine.settings
+        has_store = self._request.store is not None
+        return has_store and settings.secret is None and settings.wire is Wire.NATIVE
 
     def _known_otherwise(self, host: str, resolved: str) -> bool:
         """Whether `host` means loopback here, while ranks elsewhere may know another address.
@@ -222,8 +229,7 @@ class _Leader(_Role):
         )
         if is_own_machine(address.host):
             attempt.note("loopback", f"rank 0 listens at {address}, for its own machine only")
-        native = self._engine.settings.wire is Wire.NATIVE
-        if self._request.store is not None and attempt.secret is None and native:
+        if self._takes_stores_secret():
             attempt.secret = secret = secrets.token_hex(32)
         for _, pause in pauses():
             try:
@@ -252,6 +258,9 @@ class _Leader(_Role):
 
 
 class _Follower(_Role):
+    #: An invitation that cannot be followed from this machine, and when it was first read.
+    _out_of_reach: tuple[Invitation, float] | None = None
+
     async def run(self) -> None:
         attempt = self._attempt
         for tries, pause in pauses():
@@ -292,21 +301,31 @@ class _Follower(_Role):
         if invitation is None:
             return None
         attempt.identity = invitation.identity
-        if self._request.store is not None and self._engine.settings.secret is None:
-            attempt.secret = invitation.secret or None
+        if self._takes_stores_secret():
+            if not invitation.secret:
+                # Pickle(trust=True) was permitted on the promise of one.
+                attempt.note("store", "rank 0 has published no secret, and this rank has none")
+                return None
+            attempt.secret = invitation.secret
         if is_wildcard(invitation.address.host) and key.address is not None:
             address = Address(key.address.host, invitation.address.port)
             return attrs.evolve(invitation, address=address, host="")
         return invitation
 
     def _check_reach(self, invitation: Invitation) -> None:
-        here = self._attempt.hello().host
-        if is_own_machine(invitation.address.host) and invitation.host not in ("", here):
-            raise HandshakeError(
-                f"rank 0 listens at {invitation.address} on {invitation.host}, which rank "
-                f"{self._engine.rank} cannot reach from {here}: on rank 0, pass bind= with an "
-                "address that other machines can dial"
-            )
+        here, now = self._attempt.hello().host, trio.current_time()
+        if not is_own_machine(invitation.address.host) or invitation.host in ("", here):
+            return
+        problem = (
+            f"rank 0 listens at {invitation.address} on {invitation.host}, which rank "
+            f"{self._engine.rank} cannot reach from {here}: on rank 0, pass bind= with an "
+            "address that other machines can dial"
+        )
+        self._attempt.note("store", problem)
+        if self._out_of_reach is None or self._out_of_reach[0] != invitation:
+            self._out_of_reach = (invitation, now)
+        elif now - self._out_of_reach[1] >= _MAYBE_STALE:
+            raise HandshakeError(problem)
 
     async def _register(
         self, conversation: Conversation, rendezvous: Address

@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import threading
+import weakref
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from typing import Any, Final, Protocol, TypeVar
@@ -18,6 +20,8 @@ T = TypeVar("T")
 
 # torch's calls cannot be interrupted, so this bounds the life of a thread that was abandoned.
 _CALL_TIMEOUT: Final = timedelta(seconds=30)
+#: Held while a key is written, so that an abandoned thread cannot undo the next attempt's write.
+_writing: Final = weakref.WeakValueDictionary[str, threading.Lock]()
 
 
 class Store(Protocol):
@@ -54,7 +58,7 @@ class StoreKey:
     """A mesh's key in a store that the program has, for one task at a time.
 
     A failure of the store is an `OSError`. A cancelled call returns at once; a cancelled `publish`
-    may still take effect.
+    may still take effect, but not after a later one.
     """
 
     def __init__(self, store: Any, name: str) -> None:
@@ -64,13 +68,19 @@ class StoreKey:
 
     async def publish(self, invitation: Invitation) -> None:
         """Overwrite the key."""
+        writing, given_up = _writing.setdefault(self._key, threading.Lock()), threading.Event()
 
         def write(store: Store) -> None:
-            store.set(self._key, invitation.encode())
-            # set() waits for no answer, so by itself it would not notice a broken store.
-            store.check([self._key])
+            with writing:
+                if not given_up.is_set():
+                    store.set(self._key, invitation.encode())
+                    # set() waits for no answer, so by itself it would not notice a broken store.
+                    store.check([self._key])
 
-        await self._call(write)
+        try:
+            await self._call(write)
+        finally:
+            given_up.set()
 
     async def read(self) -> Invitation | None:
         """The key's value, or `None` while nobody has published one."""
@@ -80,7 +90,11 @@ class StoreKey:
             return bytes(store.get(self._key)) if store.check([self._key]) else None
 
         value = await self._call(fetch)
-        return None if value is None else Invitation.decode(value.decode(errors="replace"))
+        try:
+            return None if value is None else Invitation.decode(value.decode(errors="replace"))
+        except ValueError:
+            # Not shown, since it may hold a secret.
+            raise OSError(f"the store's key {self._key} holds no address") from None
 
     def close(self) -> None:
         # A store has no close(); its sockets go with the last reference.
