@@ -144,9 +144,9 @@ class Listener(BaseListener):
         return cls(await run_errand(Errand(listener.Listener.bind, host, port)))
 
 
-def _joining(opener: Callable[_P, Any]) -> Callable[_P, "AbstractAsyncContextManager[Mesh, None]"]:
+def _joining(opener: Callable[_P, Any]) -> Callable[_P, AbstractAsyncContextManager[Mesh, None]]:
     @functools.wraps(opener, assigned=("__name__", "__qualname__"))
-    def join(*args: _P.args, **kwargs: _P.kwargs) -> "AbstractAsyncContextManager[Mesh, None]":
+    def join(*args: _P.args, **kwargs: _P.kwargs) -> AbstractAsyncContextManager[Mesh, None]:
         """`trio_collective.join_mesh`, with the same arguments, for asyncio's `async with`.
 
         Raises:
@@ -168,7 +168,7 @@ def open_mesh(
     *,
     timeout: float = 300,
     settings: Settings | None = None,
-) -> "AbstractAsyncContextManager[Mesh, None]":
+) -> AbstractAsyncContextManager[Mesh, None]:
     """Connect to the ranks at `addresses`, which has one `host:port` a rank, in rank order.
 
     `listener` is this rank's, and is closed whatever happens once the block is entered.

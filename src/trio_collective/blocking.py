@@ -214,7 +214,7 @@ class Mesh(BaseMesh[Group]):
         job.exclusive = False
         return self._driver.submit_job(job)
 
-    def timeout(self, seconds: float) -> "AbstractContextManager[None, None]":
+    def timeout(self, seconds: float) -> AbstractContextManager[None, None]:
         """Give this thread's direct calls in the `with` block `seconds` from now, in all.
 
         A call that is not done by then raises `TimeoutError`, which names the ranks that it

@@ -132,6 +132,7 @@ class Driver:
 
     def run_job(self, job: Job) -> Any:
         refuse_trio_thread()
+        job.blocks = True
         try:
             self.post(self.block.start, job)
             job.wait()

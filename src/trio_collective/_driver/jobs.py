@@ -73,6 +73,8 @@ class Job(Reply):
     exclusive = False
     #: Whether closing the mesh waits for it, rather than cancels it.
     holds_open = False
+    #: Whether a thread sleeps until it is done.
+    blocks = False
     #: Takes the result of a job whose caller was interrupted too late. Without it, the mesh fails.
     salvage: Callable[[Any], object] | None = None
     #: Called as its turn comes, to ask whether it is still wanted.

@@ -6,29 +6,31 @@ Invariants:
   an exception from a signal handler cannot leave one wrong.
 """
 
-import contextlib
 import os
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, Final
 
 import trio
 
+#: Seconds for which the event loop may stand still for a caller's next call.
+_LINGER: Final = 100e-6
+
 
 class _ThisThread(threading.local):
-    runs_trio = False
+    runs: "TrioThread | None" = None
 
 
 _this_thread = _ThisThread()
 
 
 def on_trio_thread() -> bool:
-    return _this_thread.runs_trio
+    return _this_thread.runs is not None
 
 
 def refuse_trio_thread() -> None:
-    if _this_thread.runs_trio:
+    if _this_thread.runs is not None:
         raise RuntimeError(
             "a codec, a log handler or a finaliser made a blocking call on the mesh's own "
             "thread, which would have to wait for itself"
@@ -45,6 +47,8 @@ class TrioThread:
         os.set_blocking(self._rope, False)
         # Re-entrant, because a signal handler may post while its thread is posting.
         self._lock = threading.RLock()
+        #: While the thread lingers, it sleeps on this in place of the pipe.
+        self._knock, self._lingering = threading.Lock(), False
         self._tasks = 0
         self.retired = False
         # A daemon, or the interpreter would wait for it before the exit hook could end it.
@@ -57,10 +61,13 @@ class TrioThread:
             if self.retired:
                 return False
             self._posted.append((function, args))
-            try:  # noqa: SIM105, since every call passes here
-                os.write(self._rope, b"!")
-            except BlockingIOError:
-                pass
+            try:
+                if self._lingering:
+                    self._knock.release()
+                else:
+                    os.write(self._rope, b"!")
+            except (RuntimeError, BlockingIOError):
+                pass  # it has been woken already
             return True
 
     def join_if_retired(self) -> None:
@@ -68,7 +75,7 @@ class TrioThread:
             self._thread.join()
 
     def _run(self) -> None:
-        _this_thread.runs_trio = True
+        _this_thread.runs = self
         try:
             trio.run(self._serve)
         finally:
@@ -81,8 +88,7 @@ class TrioThread:
         async with trio.open_nursery() as self._nursery:
             while True:
                 await trio.lowlevel.wait_readable(self._bell)
-                with contextlib.suppress(BlockingIOError):
-                    os.read(self._bell, 4096)
+                os.read(self._bell, 4096)
                 self._run_posted()
 
     def _run_posted(self) -> None:
@@ -112,6 +118,22 @@ class TrioThread:
 
 _current: TrioThread | None = None
 _starting = threading.RLock()
+
+
+def linger() -> None:
+    """On the trio thread, having woken a caller: wait a moment for its next post, and run that.
+
+    Going round the event loop instead would cost two of its turns and four system calls, at each
+    of which the two threads would fight over the interpreter's lock.
+    """
+    thread = _this_thread.runs
+    assert thread is not None
+    thread._knock.acquire(False)
+    thread._lingering = True
+    if not thread._posted:
+        thread._knock.acquire(True, _LINGER)
+    thread._lingering = False
+    thread._run_posted()
 
 
 def spawn(

@@ -16,6 +16,7 @@ import trio
 
 from .._api.mesh import Mesh
 from .jobs import Job
+from .thread import linger
 from .timeouts import Expiry
 
 #: Any finite deadline tells the engine that a call which has not begun may yet be withdrawn.
@@ -30,6 +31,8 @@ class Workers:
         self._idle = trio.lowlevel.ParkingLot()
         self._nursery: trio.Nursery | None = None
         self._finishing = False
+        #: Whether a worker is awake, and will take the next queue without being told.
+        self._lingering = False
         # One timer for all jobs: the engine does not look for deadlocks under a deadline.
         self._timer, self._due = trio.CancelScope(), math.inf
 
@@ -56,7 +59,9 @@ class Workers:
         if queue is None:
             queue = self._queues[job.lane] = deque((job,))
             self._unattended.append(queue)
-            if not self._idle.unpark():
+            if self._lingering:
+                self._lingering = False
+            elif not self._idle.unpark():
                 self._nursery.start_soon(self._work, name=f"rank {self._mesh.rank}: worker")
         elif job.exclusive and (rival := _exclusive_in(queue)):
             job.settle(error=_busy(job, rival))
@@ -101,10 +106,18 @@ class Workers:
 
     async def _work(self) -> None:
         while True:
-            await self._empty(self._unattended.popleft())
+            caller_is_back = await self._empty(self._unattended.popleft())
+            if caller_is_back and not (self._queues and any(job.blocks for job in self._jobs())):
+                self._lingering = True
+                linger()
+                if not self._lingering:
+                    continue
+                self._lingering = False
             await self._idle.park()
 
-    async def _empty(self, queue: deque[Job]) -> None:
+    async def _empty(self, queue: deque[Job]) -> bool:
+        """Run a queue's jobs, and say whether the last one's caller is likely to call again."""
+        caller_is_back = False
         while queue:
             job = queue[0]
             value = error = None
@@ -129,10 +142,12 @@ class Workers:
             queue.popleft()
             if not queue:
                 del self._queues[job.lane]
+            caller_is_back = job.blocks and error is None
             job.settle(value, error)
             self._stop_if_finished()
             # An error's traceback holds this frame.
             del job, value, error
+        return caller_is_back
 
     async def _keep_time(self) -> None:
         while True:
