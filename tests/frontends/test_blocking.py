@@ -30,7 +30,7 @@ from trio_collective import (
 from trio_collective import asyncio as for_asyncio
 
 from ..behaviour.transports import cause, pattern
-from .transports import DEADLINE, Threads, in_threads
+from .transports import DEADLINE, Threads, in_threads, until_failure
 
 threads = Threads()
 
@@ -44,10 +44,6 @@ def until(condition):
 
 def until_waiting(mesh, calls=1):
     until(lambda: len(mesh.statistics().waits) == calls)
-
-
-def until_failure(mesh):
-    mesh.mailbox("never").receive(source=mesh.rank)
 
 
 # The thread

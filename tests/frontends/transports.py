@@ -42,6 +42,10 @@ def in_threads(*functions):
     return outcomes
 
 
+def until_failure(mesh):
+    mesh.mailbox("never").receive(source=mesh.rank)
+
+
 def check(outcomes):
     for leaf in itertools.chain.from_iterable(map(leaves, outcomes)):
         if isinstance(leaf, AssertionError | pytest.fail.Exception):
@@ -92,8 +96,7 @@ class Blocking(Transport):
 
     @staticmethod
     async def sleep_forever():
-        mesh = _current_mesh.get()
-        mesh.mailbox("never").receive(source=mesh.rank)
+        until_failure(_current_mesh.get())
 
 
 class _Opening:
