@@ -2,18 +2,30 @@ import threading
 
 import pytest
 
-_SLOW = ("test_large_groups__", "test_against_numpy__", "test_reduce_", "test_memory__")
+_SLOW = (
+    "test_against_numpy_",
+    "test_growth_",
+    "test_large_groups_",
+    "test_memory_",
+    "test_reduce_",
+)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Without --long, the behaviour suite runs here with each test's first parameters only."""
-    seen = set()
+    if config.getoption("long"):
+        return
+    seen, kept, left = set(), [], []
     for item in items:
-        if item.path.name == "test_behaviour.py" and item.path.parent.name == "frontends":
+        if item.path.parts[-2:] == ("frontends", "test_behaviour.py"):
             key = item.originalname, item.callspec.params["transport"]
             if key in seen or item.originalname.startswith(_SLOW):
-                item.add_marker(pytest.mark.long)
+                left.append(item)
+                continue
             seen.add(key)
+        kept.append(item)
+    config.hook.pytest_deselected(items=left)
+    items[:] = kept
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ from .transports import Asyncio, Blocking, TrioNames
 DOES_NOT_APPLY = {
     # These need trio after all, in a helper or for virtual time.
     "test_an_error_raised_while_handling_a_failure_stays_the_bodys_own",
-    "test_b10_they_are_named_through_a_tree_too",
+    "test_they_are_named_through_a_tree_too",
     # Over sockets, which rank meets the mismatch first is left to chance.
     "test_everyone_else_names_the_rank_that_strays",
     # Only trio has `wrap_streams`.
