@@ -43,18 +43,48 @@ trio.run(main)
 def test_each_rank_has_its_own_count_and_then_fails_the_job(tmp_path):
     source = """
 if rank == 0:
-    sys.exit(3 if starts <= 2 else print("well") or open("gate", "w").close())
+    sys.exit(3 if starts <= 2 else print("well") or open("gate", "w").close() or signal.pause())
 if starts == 1:
     open("gate").read()
 sys.exit(7)
 """
     os.mkfifo(tmp_path / "gate")
-    result = complete(ranks(2, COUNT_STARTS + source, "--restart=2"), cwd=tmp_path)
+    result = complete(ranks(2, COUNT_STARTS + source, "--restart=2", "--grace=0.1"), cwd=tmp_path)
     assert (result.returncode, result.stdout) == (7, "[0] well\n")
     assert [(tmp_path / f"starts{rank}").read_text() for rank in (0, 1)] == ["...", "..."]
     assert result.stderr.endswith(
         "rank 1 failed first: it exited with status 7, after 2 of 2 restarts\n"
     )
+
+
+def test_a_rank_with_nobody_left_to_meet_is_not_restarted(tmp_path):
+    # A process that has exited can be signalled until the launcher has reaped it.
+    script = """
+        if [ $TRIO_COLLECTIVE_RANK = 0 ]; then echo $$ > gate; exit; fi
+        read other < gate
+        while kill -0 $other 2>/dev/null; do sleep 0.01; done
+        exit 7
+    """
+    os.mkfifo(tmp_path / "gate")
+    result = complete((*CLI, "run", "-n", "2", "--restart=2", "sh", "-c", script), cwd=tmp_path)
+    assert result.returncode == 7 and "restart" not in result.stderr
+
+
+def test_the_verdict_forgets_what_an_earlier_start_died_of(tmp_path):
+    source = """
+if starts == 2:
+    sys.exit(3)
+import trio
+from trio_collective import join_mesh
+
+async def main():
+    async with join_mesh():
+        raise ValueError
+
+trio.run(main)
+"""
+    result = complete(ranks(1, COUNT_STARTS + source, "--restart=1"), cwd=tmp_path)
+    assert result.stderr.endswith("it exited with status 3, after 1 of 1 restarts\n")
 
 
 def test_a_rank_that_dies_of_the_signal_to_stop_stays_dead():

@@ -79,3 +79,20 @@ async def test_a_real_signal_still_reaches_a_rank_and_trio_is_left_as_found():
         signal.raise_signal(signal.SIGWINCH)
         assert await endings(cluster) == [[signal.SIGWINCH]]
     assert trio.open_signal_receiver is found
+
+
+async def test_blocks_that_overlap_leave_no_dead_ranks_handler(autojump_clock):
+    async def listen(seconds):
+        with trio.open_signal_receiver(SIGTERM):
+            await trio.sleep(seconds)
+
+    async def job():
+        async with open_cluster(1) as cluster:
+            cluster.start(listen, 2)
+
+    found = signal.getsignal(SIGTERM)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(job)
+        await trio.sleep(1)
+        await job()
+    assert signal.getsignal(SIGTERM) == found

@@ -3,6 +3,7 @@
 import math
 import random
 import socket
+from functools import partial
 
 import pytest
 import trio
@@ -133,12 +134,35 @@ async def test_a_cut_between_idle_ranks_is_peer_lost_within_liveness(autojump_cl
         try:
             await trio.sleep_forever()
         finally:
-            assert 100 < trio.current_time() <= 110
+            assert 100 < trio.current_time() <= 110.001
 
     net.route_packet = route
     with pytest.raises(CollectiveErrorGroup) as caught:
         await run_ranks(2, idle, network=net, settings=Settings(liveness=10))
     assert [type(cause) for cause in causes(caught.value)] == [PeerLost]
+
+
+async def test_a_rank_that_blocks_the_loop_is_slow_and_not_lost(autojump_clock):
+    async def main(mesh):
+        await mesh.world.barrier()
+        autojump_clock.jump(3600)
+        return await mesh.world.all_reduce(1, Reduce.SUM)
+
+    assert await run_ranks(2, main, network=FakeNet()) == [2, 2]
+
+
+async def test_calls_that_overlap_must_share_one_network(autojump_clock):
+    async def rest(mesh, seconds):
+        await trio.sleep(seconds)
+
+    net = FakeNet()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(partial(run_ranks, 2, rest, 2, network=net))
+        await trio.sleep(1)
+        with pytest.raises(RuntimeError, match="only one FakeNet at a time"):
+            await run_ranks(2, rest, 0, network=FakeNet())
+        await run_ranks(2, rest, 2, network=net)
+    assert trio.socket.set_custom_socket_factory(None) is None
 
 
 async def test_a_stuck_test_is_noticed_once_keepalives_are_off(autojump_clock):

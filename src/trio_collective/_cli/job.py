@@ -1,5 +1,6 @@
 """The supervisor of `run`: it starts the ranks, watches them, and leaves none behind."""
 
+import contextlib
 import errno
 import functools
 import io
@@ -179,7 +180,11 @@ class _Supervisor:
         ending = self._failed or self._stop_signal or self._start_error or self._launcher_is_gone
         if ending or self._restarts[rank] == self._plan.restarts:
             return False
+        if not self._running and any(other.returncode == 0 for other in self._processes.values()):
+            return False  # The others have finished, and it would wait for them in vain.
         self._restarts[rank] += 1
+        with contextlib.suppress(OSError), self._notes.open("a") as notes:
+            notes.write(f"{rank}\n")  # What its last start died of says nothing of the next.
         dead = self._processes[rank]
         signal_groups([dead.pid], signal.SIGKILL)  # What it left behind may hold its ports.
         death = f"rank {rank} {describe_exit(dead.returncode)}"

@@ -12,12 +12,12 @@ Invariants:
 import enum
 import errno
 import ipaddress
-import itertools
 import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol, runtime_checkable
 
+import attrs
 import trio
 
 from ._job import Job
@@ -29,6 +29,7 @@ _FIRST_IP = ipaddress.IPv4Address("127.3.0.1")
 _HEADER = struct.Struct("!BQ")
 _MOST_DATA = 60000
 _FIRST_RETRY = 0.002
+_LONGEST_RETRY = 0.5
 
 # Each mesh has an IP address of its own, so that it never gets an earlier one's late packets.
 _meshes_made: trio.lowlevel.RunVar[int] = trio.lowlevel.RunVar("meshes on a FakeNet", default=0)
@@ -93,26 +94,29 @@ class _DatagramStream(trio.abc.Stream):
         """Send what is written, and then the end of the stream."""
         kind = _Kind.DATA
         while kind is _Kind.DATA and not self._lost:
-            with trio.move_on_after(self._liveness) as patience:
-                with trio.move_on_after(self._liveness / 4):
-                    while not (self._unsent or self._closed):
-                        await self._changed.park()
-                data = self._unsent[:_MOST_DATA]
-                del self._unsent[:_MOST_DATA]
-                kind = _Kind.END if self._closed and not data else _Kind.DATA
-                await self._send_until_acknowledged(kind, data)
-            self._lost = patience.cancelled_caught
+            with trio.move_on_after(self._liveness / 4):
+                while not (self._unsent or self._closed):
+                    await self._changed.park()
+            data = self._unsent[:_MOST_DATA]
+            del self._unsent[:_MOST_DATA]
+            kind = _Kind.END if self._closed and not data else _Kind.DATA
+            self._lost = not await self._send_until_acknowledged(kind, data)
             self._changed.unpark_all()
 
-    async def _send_until_acknowledged(self, kind: _Kind, data: bytearray) -> None:
-        number = self._acknowledged
-        for attempt in itertools.count():
+    async def _send_until_acknowledged(self, kind: _Kind, data: bytearray) -> bool:
+        # Counted in tries and not by the clock: a rank that blocks the loop has lost no packet.
+        number, pause, patience = self._acknowledged, _FIRST_RETRY, self._liveness * 3 / 4
+        while patience > 0:
             await self._sock.sendto(_HEADER.pack(kind, number) + data, self._peer)
-            # Often enough that mere bad luck does not use up `liveness`.
-            with trio.move_on_after(min(_FIRST_RETRY * 2 ** min(attempt, 8), self._liveness / 100)):
+            # Often enough that mere bad luck does not use up the patience.
+            pause = min(pause, _LONGEST_RETRY, self._liveness / 100, patience)
+            with trio.move_on_after(pause):
                 while self._acknowledged == number:
                     await self._changed.park()
-                return
+                return True
+            patience -= pause
+            pause *= 2
+        return False
 
     async def take(self, packet: bytes) -> None:
         if self._lost:
@@ -129,17 +133,38 @@ class _DatagramStream(trio.abc.Stream):
         self._changed.unpark_all()
 
 
+@attrs.define
+class _Enabled:
+    net: TrioFakeNet
+    factory_before: trio.abc.SocketFactory | None
+    resolver_before: trio.abc.HostnameResolver | None
+    users: int = 0
+
+
+_enabled: trio.lowlevel.RunVar[_Enabled | None] = trio.lowlevel.RunVar("FakeNet", default=None)
+
+
 @contextmanager
 def enabled(net: TrioFakeNet) -> Iterator[None]:
-    """Enable `net` for the block. It has no way of its own to be disabled."""
-    factory = trio.socket.set_custom_socket_factory(None)
-    resolver = trio.socket.set_custom_hostname_resolver(None)
-    try:
+    """Enable `net` until the last of its blocks ends. It has no way of its own to be disabled."""
+    state = _enabled.get()
+    if state is None:
+        factory = trio.socket.set_custom_socket_factory(None)
+        _enabled.set(
+            state := _Enabled(net, factory, trio.socket.set_custom_hostname_resolver(None))
+        )
         net.enable()
+    elif state.net is not net:
+        raise RuntimeError("trio can enable only one FakeNet at a time; give both calls the same")
+    state.users += 1
+    try:
         yield
     finally:
-        trio.socket.set_custom_socket_factory(factory)
-        trio.socket.set_custom_hostname_resolver(resolver)
+        state.users -= 1
+        if not state.users:
+            _enabled.set(None)
+            trio.socket.set_custom_socket_factory(state.factory_before)
+            trio.socket.set_custom_hostname_resolver(state.resolver_before)
 
 
 class DatagramStreams:

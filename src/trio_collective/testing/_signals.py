@@ -9,7 +9,7 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Self
+from typing import Any, ClassVar, Self
 
 import trio
 
@@ -82,6 +82,8 @@ class _Interception:
     users = 0
     #: trio's function, or a test's own stand-in for it.
     found = trio.open_signal_receiver
+    #: As the first block found them. A later one may find those of the first one's ranks.
+    handlers: ClassVar[dict[int, Any]] = {}
 
 
 @contextmanager
@@ -104,8 +106,8 @@ def signals_intercepted() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = {number: signal.getsignal(number) for number in signal.valid_signals()}
     if not _Interception.users:
+        _Interception.handlers = {n: signal.getsignal(n) for n in signal.valid_signals()}
         _Interception.found = trio.open_signal_receiver
         trio.open_signal_receiver = _open_signal_receiver
     _Interception.users += 1
@@ -115,6 +117,6 @@ def signals_intercepted() -> Iterator[None]:
         _Interception.users -= 1
         if not _Interception.users:
             trio.open_signal_receiver = _Interception.found
-        for number, handler in before.items():
-            if handler is not None and signal.getsignal(number) != handler:
-                signal.signal(number, handler)
+            for number, handler in _Interception.handlers.items():
+                if handler is not None and signal.getsignal(number) != handler:
+                    signal.signal(number, handler)
