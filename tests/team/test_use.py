@@ -1,0 +1,165 @@
+"""Arguments and misuse; and threads, ports and frozen processes, which need real sockets."""
+
+import contextlib
+import logging
+import signal
+import sys
+import threading
+
+import pytest
+import trio
+
+from trio_collective import Pickle, Settings, Wire, join_team
+
+from ..cli.support import linux_only, read_lines, started
+from ..connect.support import reserved
+from .support import open_crew
+
+HERE = "127.0.0.1:1"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kind", "text"),
+    [
+        ({"address": 7000}, TypeError, "address must be a string"),
+        ({"address": "node0"}, ValueError, "address is 'node0': it has no port"),
+        ({"address": "0.0.0.0:7000"}, ValueError, "cannot dial.*bind="),
+        ({"voters": HERE}, TypeError, "voters must be a list"),
+        ({"voters": []}, ValueError, "from 1 to 64 voters, not 0"),
+        ({"voters": [HERE, "b"]}, ValueError, r"voters\[1\] is 'b'"),
+        ({"voters": ["a:1", "A:1"]}, ValueError, "a:1 is in voters twice"),
+        ({"name": None}, TypeError, "name must be a str"),
+        ({"bind": "a:9-1"}, ValueError, "bind is 'a:9-1'"),
+        ({"timeout": 0}, ValueError, "timeout must be more than 0"),
+        ({"state": threading.Lock()}, TypeError, "lock"),
+        ({"settings": {}}, TypeError, "settings must be a Settings"),
+        ({"settings": Settings(wire=Wire.TS_COLLECTIVE)}, ValueError, "needs Wire.NATIVE"),
+        ({"settings": Settings(codec=Pickle(trust=True))}, ValueError, "trust=True"),
+    ],
+    ids=lambda value: "".join(value) if isinstance(value, dict) else "",
+)
+async def test_a_bad_argument_is_named(arguments, kind, text):
+    with pytest.raises(kind, match=text):
+        async with join_team(**{"address": HERE, "voters": [HERE]} | arguments):
+            pass
+
+
+async def test_misuse_is_refused_and_harms_nothing(autojump_clock):
+    async with open_crew(1) as crew:
+        crew.cluster.start(misuse, crew)
+
+
+async def misuse(crew):
+    async with crew.join(0) as team:
+        generation = await anext(team)
+        for attribute in ("number", "members", "joined", "left"):
+            with pytest.raises(RuntimeError, match="known only once"):
+                getattr(generation, attribute)
+        with pytest.raises(RuntimeError, match="run each generation"):
+            await anext(team)
+        with pytest.raises(RuntimeError, match="only inside"):
+            team.save(1)
+        async with generation:
+            with pytest.raises(RuntimeError, match="run each generation"):
+                await anext(team)
+            team.save(2)
+        with pytest.raises(RuntimeError, match="only inside"):
+            team.save(3)
+        with pytest.raises(RuntimeError, match="entered once"):
+            await generation.__aenter__()
+        assert [again async for again in team] == [again async for again in team] == []
+    assert (generation.number, team.state) == (1, 2)
+    team.leave()
+    team.request_stop()
+    with pytest.raises(trio.ClosedResourceError):
+        await anext(team)
+
+
+async def test_a_generations_own_secret_permits_no_trust():
+    with reserved() as address:
+        async with join_team(address, [address]) as team, await anext(team) as mesh:
+            with pytest.raises(ValueError, match="trust=True"):
+                mesh.mailbox("code", codec=Pickle(trust=True))
+
+
+async def test_a_member_that_strangers_can_reach_warns_once(autojump_clock, caplog, monkeypatch):
+    monkeypatch.setattr("trio_collective._connect.variables.read_variable", lambda name: None)
+    async with open_crew(1, 1) as crew:
+        crew.start(0, 1)
+        await crew.together(0, 1)
+        await crew.stop(0)
+    warnings = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+    assert sorted(text.partition(" with no secret")[0] for text in warnings) == [
+        f"{address} listens on 0.0.0.0:29400" for address in crew.addresses(0, 1)
+    ]
+
+
+async def test_a_range_of_ports_is_for_the_meshes(autojump_clock):
+    async with open_crew(2) as crew:
+        crew.start(0, bind="rank0:5000-5001")
+        await trio.sleep(1)
+        for port in (29400, 5000):
+            await (await trio.open_tcp_stream("rank0", port)).aclose()
+        crew.start(1)
+        for _ in range(3):
+            await crew.together(0, 1)
+            crew.restart(1)
+        await crew.together(0, 1)
+        await crew.stop(0)
+
+
+async def test_leaving_and_stopping_work_from_another_thread():
+    sizes = {}
+
+    async def member(address, voters):
+        async with join_team(address, voters) as team:
+            async for generation in team:
+                async with generation as mesh, trio.open_nursery() as nursery:
+                    sizes.setdefault(address, []).append(mesh.size)
+                    if mesh.rank == 0:
+                        request = team.leave if mesh.size == 3 else team.request_stop
+                        nursery.start_soon(trio.to_thread.run_sync, request)
+                    await mesh.wait_stop_requested()
+
+    with contextlib.ExitStack() as stack, trio.fail_after(60):
+        voters = [stack.enter_context(reserved()) for _ in range(3)]
+        async with trio.open_nursery() as nursery:
+            for address in voters:
+                nursery.start_soon(member, address, voters)
+    assert [sizes[address] for address in voters] == [[3], [3, 2], [3, 2]]
+
+
+FREEZABLE = """
+import sys, trio
+from trio_collective import Settings, join_team
+
+async def main(address, *voters):
+    async with join_team(address, voters, settings=Settings(unresponsive=1.5)) as team:
+        async for generation in team:
+            async with generation as mesh:
+                print(mesh.size, mesh.rank, flush=True)
+                await mesh.wait_stop_requested()
+
+trio.run(main, *sys.argv[1:])
+"""
+
+
+@linux_only
+@pytest.mark.long
+def test_a_frozen_process_is_dropped_and_rejoins_when_it_wakes():
+    def wait_for(member, size):
+        while not (line := read_lines(member, 1)[0]).startswith(f"{size} "):
+            pass
+        return int(line.split()[1])
+
+    with contextlib.ExitStack() as stack:
+        voters = [stack.enter_context(reserved()) for _ in range(3)]
+        command = [sys.executable, "-W", "error", "-c", FREEZABLE]
+        members = [stack.enter_context(started([*command, one, *voters])) for one in voters]
+        assert [wait_for(member, 3) for member in members] == [0, 1, 2]
+        members[0].send_signal(signal.SIGSTOP)
+        try:
+            assert [wait_for(member, 2) for member in members[1:]] == [0, 1]
+        finally:
+            members[0].send_signal(signal.SIGCONT)
+        assert [wait_for(member, 3) for member in members] == [2, 0, 1]
