@@ -5,6 +5,7 @@ import itertools
 import random
 
 from trio_collective._team.agreement import Agreement
+from trio_collective._team.contacts import UNHURRIED
 from trio_collective._team.member import LINGER
 from trio_collective._team.messages import INSIDE, OUTSIDE, WAITING, address_of
 
@@ -31,6 +32,7 @@ class Connection:
     def __init__(self, listener, speaker):
         self.listener, self.speaker = listener, speaker
         self.is_open, self.in_flight = True, []
+        self.last_sent, self.is_held_back = None, False
 
 
 class Mesh:
@@ -142,9 +144,20 @@ class Model:
         if not self._is_cut(process.address, address):
             connection = process.hearing[address] = Connection(process, speaker)
             speaker.heard_on.append(connection)
-            self._send(connection, speaker.published)
+            self._send(connection)
 
-    def _send(self, connection, status):
+    def _publish(self, connection):
+        if connection.speaker.agreement.is_urgent(connection.last_sent, connection.listener.life):
+            self._send(connection)
+        elif not connection.is_held_back:
+            connection.is_held_back = True
+            self._after(UNHURRIED, self._send, connection)
+
+    def _send(self, connection):
+        status, connection.is_held_back = connection.speaker.published, False
+        if status is connection.last_sent or not connection.speaker.alive:
+            return
+        connection.last_sent = status
         if connection.in_flight and self.luck.random() < 0.5:
             connection.in_flight[-1] = status
         else:
@@ -206,7 +219,7 @@ class Model:
         if status is not before:
             process.heard_on = [c for c in process.heard_on if c.is_open and c.listener.alive]
             for connection in process.heard_on:
-                self._send(connection, status)
+                self._publish(connection)
             if status.plan is not before.plan and status.plan is not None:
                 self.oracle.planned(status.founding, status.plan)
             if (leaving and not before.leaving) or (status.is_over and not before.is_over):

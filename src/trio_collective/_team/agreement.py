@@ -114,7 +114,7 @@ class Agreement:
 
     def awaited(self) -> list[Life]:
         """Those of this member's generation that are heard, and have yet to come out of it."""
-        members = () if self.status.plan is None else self.status.plan.members
+        members = self._members()
         heard = [self.heard[life] for life in members if life in self.heard]
         return [one.life for one in heard if self._life in members and not self._is_voting(one)]
 
@@ -125,6 +125,19 @@ class Agreement:
         ports = [other.port for other in members if other is not None and self._is_inside(other)]
         return ports if len(ports) == len(members) else None
 
+    def is_urgent(self, known: Status, listener: Life) -> bool:
+        """Whether `listener`, which knows an older status, waits for what is new in this one.
+
+        Only speed depends on this. Votes go through the leader, and so cost n messages, not n * n.
+        """
+        me, members = self.status, self._members()
+        if me.leading or known.leading or self._life not in members or _news(me) != _news(known):
+            return True
+        if me.phase == WAITING and listener == next(filter(self._status_of, self.voters), None):
+            return True
+        gave_up_forming = me.phase != known.phase and me.held < me.number
+        return gave_up_forming or not set(known.reach).issuperset(me.reach)
+
     def may_go(self) -> bool:
         """Whether this member can exit without stranding any other."""
         me = self.status
@@ -133,8 +146,7 @@ class Agreement:
         return me.leaving and me.phase == WAITING and self._others_know_of_leaving()
 
     def _others_know_of_leaving(self) -> bool:
-        me = self.status
-        members = () if me.plan is None else me.plan.members
+        me, members = self.status, self._members()
         if self._life in members or (self.voters and self.heard.keys().isdisjoint(self.voters)):
             return False
         for other in self.heard.values():
@@ -341,6 +353,9 @@ class Agreement:
 
     # Reading statuses
 
+    def _members(self) -> tuple[Life, ...]:
+        return () if self.status.plan is None else self.status.plan.members
+
     def _status_of(self, life: Life) -> Status | None:
         return self.status if life == self._life else self.heard.get(life)
 
@@ -362,3 +377,8 @@ class Agreement:
 
 def _is_willing(one: Status) -> bool:
     return not (one.leaving or one.resting)
+
+
+def _news(one: Status) -> object:
+    """What every listener should learn of at once."""
+    return one.founding, one.number, one.leavers, one.leaving, one.stopping, one.failure

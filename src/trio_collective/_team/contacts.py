@@ -25,6 +25,7 @@ from .._settings import Settings
 from .._text import printable
 from .._wire import records
 from .._wire.limits import WireError
+from .agreement import Agreement
 from .messages import (
     MAX_CONTACTS,
     MAX_MESSAGE,
@@ -42,6 +43,8 @@ logger: Final = logging.getLogger("trio_collective")
 HANDSHAKE_TIME: Final = 10.0
 #: Callers that may be in their handshake at once. The oldest makes room for the next.
 MAX_HANDSHAKES: Final = MAX_CONTACTS
+#: Seconds for which a status that nobody waits for is held back, to go with the next.
+UNHURRIED: Final = 0.25
 _FIRST_PAUSE: Final = 0.01
 _LONGEST_PAUSE: Final = 0.5
 #: Signs of life that are sent within a listener's patience.
@@ -65,8 +68,18 @@ class _Contact:
     stale_at: float = math.inf
 
 
+@attrs.define(eq=False)
+class _Listener:
+    """A member that hears this one."""
+
+    life: Life
+    knows: Status | None = None
+    #: Its deadline is when the next message is due.
+    pause: trio.CancelScope = attrs.Factory(trio.CancelScope)
+
+
 class Contacts:
-    """Keeps `heard` up to date, calling `changed` after each change, and sends what is published.
+    """Keeps what an agreement hears up to date, calling `changed` each time, and sends its status.
 
     Nothing that another side sends raises here. It goes into `notes`, and into `disputes` if that
     side has shown that it is a member which this one cannot work with.
@@ -77,21 +90,21 @@ class Contacts:
         own: Introduction,
         settings: Settings,
         tls: Contexts | None,
-        heard: dict[Life, Status],
+        agreement: Agreement,
         changed: Callable[[], None],
     ) -> None:
         self._own, self._settings, self._tls = own, settings, tls
-        self._heard, self._changed = heard, changed
+        self._agreement, self._heard, self._changed = agreement, agreement.heard, changed
         #: The latest trouble with each address or caller.
         self.notes: dict[str, str] = {}
         #: By the same keys: since when the two have disagreed, and on what.
         self.disputes: dict[str, tuple[float, str]] = {}
         self._status = Status(own.life)
         self._encoded: bytes | None = None
-        self._senders = trio.lowlevel.ParkingLot()
+        self._listeners: dict[_Listener, None] = {}
         self._contacts: dict[str, _Contact] = {}
         self._handshakes: dict[object, trio.CancelScope] = {}
-        self._listeners: dict[object, trio.CancelScope] = {}
+        self._callers: dict[object, trio.CancelScope] = {}
         self._nursery: trio.Nursery
 
     def start(self, nursery: trio.Nursery, sock: trio.socket.SocketType) -> None:
@@ -100,10 +113,15 @@ class Contacts:
         for voter in self._own.voters:
             self._contact(voter)
 
-    def publish(self, status: Status) -> None:
-        if status is not self._status:
-            self._status, self._encoded = status, None
-            self._senders.unpark_all()
+    def publish(self) -> None:
+        if self._status is self._agreement.status:
+            return
+        self._status, self._encoded = self._agreement.status, None
+        for listener in self._listeners:
+            if listener.knows is None or self._agreement.is_urgent(listener.knows, listener.life):
+                listener.pause.cancel()
+            elif listener.pause.deadline > (due := trio.current_time() + UNHURRIED):
+                listener.pause.deadline = due
 
     def host_of(self, life: Life) -> str:
         """Where a member that is heard was reached. Its name may resolve otherwise by now."""
@@ -123,7 +141,7 @@ class Contacts:
         address = str(contact.address)
         return (
             address in self._own.voters
-            or contact.caller in self._listeners
+            or contact.caller in self._callers
             or any(address in map(address_of, status.reach) for status in self._heard.values())
         )
 
@@ -255,9 +273,9 @@ class Contacts:
 
     async def _speak(self, conversation: Conversation, other: Introduction) -> None:
         async with trio.open_nursery() as nursery:
-            with _one_of(self._listeners, other.life, nursery.cancel_scope, 2 * MAX_CONTACTS):
+            with _one_of(self._callers, other.life, nursery.cancel_scope, 2 * MAX_CONTACTS):
                 self._call_back(other.life)
-                nursery.start_soon(self._send_statuses, conversation, other.patience)
+                nursery.start_soon(self._send_statuses, conversation, other)
                 await conversation.wait_for_hang_up()
             nursery.cancel_scope.cancel()
 
@@ -270,19 +288,25 @@ class Contacts:
                 contact.scope.cancel()
 
     @trio.lowlevel.enable_ki_protection
-    async def _send_statuses(self, conversation: Conversation, patience: int) -> None:
-        beat = max(patience / 1000 / _BEATS, _FIRST_PAUSE) if patience else math.inf
-        sent = None
-        with contextlib.suppress(HungUp):
+    async def _send_statuses(self, conversation: Conversation, other: Introduction) -> None:
+        beat = max(other.patience / 1000 / _BEATS, _FIRST_PAUSE) if other.patience else math.inf
+        listener = _Listener(other.life)
+        self._listeners[listener] = None
+        try:
             while True:
-                if sent is self._status:
-                    with trio.move_on_after(beat):
-                        await self._senders.park()
                 if self._encoded is None:
                     self._encoded = _framed(records.dumps(self._status))
-                message = _framed(b"") if sent is self._status else self._encoded
-                sent = self._status
+                message = _framed(b"") if listener.knows is self._status else self._encoded
+                # Before the write, during which there may be more to publish.
+                listener.knows = self._status
+                listener.pause = trio.CancelScope(deadline=trio.current_time() + beat)
                 await conversation.write(message)
+                with listener.pause:
+                    await trio.sleep_forever()
+        except HungUp:
+            pass
+        finally:
+            del self._listeners[listener]
 
     # Both sides
 

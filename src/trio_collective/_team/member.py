@@ -64,9 +64,7 @@ class Member:
     def __init__(self, options: Options, state: State) -> None:
         self._options, self.state, self.life = options, state, options.own.life
         self._agreement = agreement = Agreement(self.life, options.own.voters)
-        self.contacts = Contacts(
-            options.own, options.settings, options.tls, agreement.heard, self._react
-        )
+        self.contacts = Contacts(options.own, options.settings, options.tls, agreement, self._react)
         self._token = trio.lowlevel.current_trio_token()
         self._sleepers = trio.lowlevel.ParkingLot()
         # Set from any thread, and read by `_react`.
@@ -114,7 +112,7 @@ class Member:
             entering=self._owes_generation,
         )
         agreement.step()
-        self.contacts.publish(agreement.status)
+        self.contacts.publish()
         roster = self.state.roster
         for life in agreement.status.leavers:
             if life in roster.members:
