@@ -23,12 +23,20 @@ DOES_NOT_APPLY = {
     "test_everyone_else_names_the_rank_that_strays",
     # Only trio has `wrap_streams`.
     "test_a_trusting_pickle_needs_no_secret_off_tcp",
-    # Not under asyncio, where a call that has not begun is in no deadlock.
+}
+# Under asyncio, a call that has not begun is in no deadlock.
+BLOCKING_ONLY = {
     "test_a_deadlock_through_a_tree_is_found",
+    "test_members_that_each_take_themselves_for_the_root_do_not_hang",
 }
 
 
-@pytest.fixture(params=[Blocking, Asyncio], ids=["blocking", "asyncio"])
+def pytest_generate_tests(metafunc):
+    kinds = [Blocking] if metafunc.function.__name__ in BLOCKING_ONLY else [Blocking, Asyncio]
+    metafunc.parametrize("transport", kinds, indirect=True, ids=lambda kind: kind.__name__.lower())
+
+
+@pytest.fixture
 def transport(request, monkeypatch):
     transport = request.param()
     if "trio" in request.function.__globals__:

@@ -28,6 +28,7 @@ from trio_collective import (
     open_mesh,
 )
 from trio_collective import asyncio as for_asyncio
+from trio_collective._driver.thread import TrioThread
 
 from ..behaviour.transports import cause, pattern
 from .transports import DEADLINE, Threads, in_threads, until_failure
@@ -420,6 +421,41 @@ def test_close_waits_for_submitted_calls_but_not_for_idle_ones():
         return [future.result(0) for future in pending], failures
 
     assert threads.launch(2, main) == [([0, 2, 4, 6, 8], [])] * 2
+
+
+def test_threads_that_close_at_once_each_keep_their_own_exception():
+    def leave(mesh, error):
+        with mesh:
+            if error is not None:
+                raise error
+
+    def main(rank, opening):
+        mesh = opening()
+        if rank == 1:
+            with mesh:
+                until_failure(mesh)
+
+        def late(error):
+            until(lambda: mesh.failure or mesh.statistics().waits)
+            leave(mesh, error)
+
+        return in_threads(partial(leave, mesh, None), *(partial(late, e) for e in errors))
+
+    errors = [KeyError(), ValueError()]
+    (innocent, *own), _ = threads.launch(2, main)
+    assert own == errors
+    assert cause(innocent, PeerFailed).rank == 0
+
+
+def test_an_interrupt_before_joining_has_begun_does_not_hang(monkeypatch):
+    def interrupted(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with blocking.join_mesh(rank=0, size=1):
+        monkeypatch.setattr(TrioThread, "post", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            blocking.join_mesh(rank=0, size=1)
 
 
 def test_close_ends_another_threads_idle_call():

@@ -145,6 +145,8 @@ class AsyncBlock(Generic[MeshT]):
         host, mesh = self._host, self._driver.mesh
         assert host is not None
         self._in_body = False
+        if self._driver.block.ended and isinstance(error, GeneratorExit):
+            return  # the interpreter is clearing away a task whose loop never finished it
         if self._cancelled_host:
             host.uncancel()
         own, displaced = error, None
@@ -165,7 +167,7 @@ class AsyncBlock(Generic[MeshT]):
         requests = min(task.cancelling(), self._requests)
         traceback = None if error is None else error.__traceback__
         driver.post(driver.block.end, error, ended)
-        cancelled = await _outwait(task, ended, driver.fail)
+        cancelled = await _outwait(task, ended, lambda e: driver.post(driver.block.end, e, ended))
         driver.join_threads()
         if error is not None:
             # It has been raised on the trio thread too.

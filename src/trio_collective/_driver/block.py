@@ -31,7 +31,7 @@ class Block:
         self._opener, self._deadlines = opener, deadlines
         #: Settled with the mesh, or with why there is none.
         self.joined = Reply()
-        self.ended = self._forked = False
+        self.begun = self.ended = self._forked = False
         self._mesh: Mesh | None = None
         self._workers: Workers | None = None
         self._scope, self._body_ended = trio.CancelScope(), trio.Event()
@@ -42,7 +42,8 @@ class Block:
         #: What the `async with` raises.
         self._outcome: BaseException | None = None
         self._watchers: list[Callable[[CollectiveErrorGroup], object]] = []
-        self._waiting_for_end: list[Reply] = []
+        #: Those who wait for the end, each with the error that it brought, if any.
+        self._waiting: dict[Reply, BaseException | None] = {}
 
     async def hold(self) -> None:
         with self._scope:
@@ -80,8 +81,10 @@ class Block:
         self._watchers.clear()
         if not self.joined.done:
             self.joined.settle(error=self._outcome)
-        while self._waiting_for_end:
-            self._waiting_for_end.pop(0).settle(self._outcome)
+        for reply, error in self._waiting.items():
+            # The outcome is for whoever ended the body: one thread's exception is not another's.
+            reply.settle(self._outcome if error is self._error else self._told_late(error))
+        self._waiting.clear()
         # From now on a failure is told by the mesh, and these would only keep frames alive.
         self._error = self._outcome = None
 
@@ -143,14 +146,16 @@ class Block:
     def end(self, error: BaseException | None, reply: Reply) -> None:
         """End the body, and settle `reply` with what the block raises, as a value.
 
-        An error also cuts short a block that is still joining, or that waits to end.
+        An error also cuts short a block that is still joining, or that waits to end. One that
+        has not begun never will: its caller was interrupted before it could ask for that.
         """
-        if self.ended:
-            if error is None and self._mesh is not None and not self._forked:
-                error = failure_of(self._mesh)
-            reply.settle(error)
+        if reply.done:
             return
-        self._waiting_for_end.append(reply)
+        if self.ended or not self.begun:
+            reply.settle(self._told_late(error))
+            return
+        if self._waiting.get(reply) is None:
+            self._waiting[reply] = error
         self._body_ended.set()
         if error is None:
             if self._workers is not None:
@@ -166,11 +171,16 @@ class Block:
                 )
                 self._workers.stop()
 
-    def time_out(self) -> None:
+    def _told_late(self, error: BaseException | None) -> BaseException | None:
+        if error is None and self._mesh is not None and not self._forked:
+            return failure_of(self._mesh)
+        return error
+
+    def time_out(self, reply: Reply) -> None:
         """Give up waiting for the block to end."""
         if not self.ended and self._mesh is not None and self._mesh.failure is None:
             waits = describe_waits(self._mesh)
-            self.end(TimeoutError("closing timed out" + (waits and f" in {waits}")), Reply())
+            self.end(TimeoutError("closing timed out" + (waits and f" in {waits}")), reply)
 
 
 class Withdrawn(Exception):

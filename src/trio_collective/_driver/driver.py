@@ -62,8 +62,12 @@ class Driver:
 
     def begin(self) -> None:
         """Start to join. The outcome is `block.joined`."""
+        spawn(self._hold, self._conclude, functools.partial(setattr, self, "_thread"))
+
+    def _hold(self) -> Awaitable[None]:
         _open_drivers[self] = None
-        spawn(self.block.hold, self._conclude, functools.partial(setattr, self, "_thread"))
+        self.block.begun = True
+        return self.block.hold()
 
     def _conclude(self) -> None:
         del _open_drivers[self]
@@ -183,7 +187,7 @@ class Driver:
         try:
             self.post(self.block.end, error, ended)
             if not ended.wait(deadline):
-                self.post(self.block.time_out)
+                self.post(self.block.time_out, ended)
                 ended.wait()
         except BaseException as interrupt:
             ended = Reply()

@@ -1,7 +1,7 @@
 """The one trio thread on which a process's meshes run.
 
 Invariants:
-- Whatever `post` accepts is run, in order. Once it has refused, it always refuses.
+- Whatever `post` accepts is run, in order. Once it has refused, nothing more runs here.
 - The thread retires as soon as it has no task and nothing is posted. Callers keep no count, so
   an exception from a signal handler cannot leave one wrong.
 """
@@ -99,18 +99,19 @@ class TrioThread:
 
     def _spawn(self, task: Callable[[], Awaitable[None]], then: Callable[[], object]) -> None:
         self._tasks += 1
-        self._nursery.start_soon(self._live, task, then, name=task)
+        self._nursery.start_soon(self._live, task(), then, name=task)
 
-    async def _live(self, task: Callable[[], Awaitable[None]], then: Callable[[], object]) -> None:
-        await task()
+    async def _live(self, task: Awaitable[None], then: Callable[[], object]) -> None:
+        await task
         self._tasks -= 1
-        while not self._tasks and not self.retired:
-            self._run_posted()
-            with self._lock:
-                self.retired = not self._tasks and not self._posted
-        if self.retired:
-            self._nursery.cancel_scope.cancel()
-        then()
+        # Held throughout: a caller that is refused goes on to do the work on its own thread.
+        with self._lock:
+            while not self._tasks and self._posted:
+                self._run_posted()
+            if not self._tasks:
+                self.retired = True
+                self._nursery.cancel_scope.cancel()
+            then()
 
     def _disown(self) -> None:
         self._lock, self.retired = threading.RLock(), True
