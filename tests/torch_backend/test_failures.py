@@ -126,7 +126,7 @@ def test_every_way_of_waiting_has_the_groups_timeout(job):
         group = hasty([1, 2])
         if job.rank == 1:
             text, cause = failure_of(call, group)
-            assert "timed out after 0.2 s" in text and name in text
+            assert "timeout of 0.2 s" in text and name in text
             assert cause.culprits == (2,)
         job.meet()
         if job.rank == 2:
@@ -139,7 +139,7 @@ def test_a_queued_call_never_takes_the_place_of_one_that_timed_out(job):
     if job.rank == 0:
         futures = [dist.broadcast(t, 1, group, async_op=True).get_future() for t in (first, second)]
         for future in futures:
-            with pytest.raises(RuntimeError, match=r"timed out after 0.2 s.*call 1"):
+            with pytest.raises(RuntimeError, match=r"timeout of 0.2 s.*call 1"):
                 future.wait()
     job.meet()
 
@@ -149,7 +149,7 @@ def test_a_calls_own_timeout_replaces_the_groups(job):
     dist.barrier()
     if job.rank == 0:
         text, _ = failure_of(dist.barrier, timeout=timedelta(seconds=0.1))
-        assert "timed out after 0.1 s" in text
+        assert "timeout of 0.1 s" in text
     job.meet()
 
 

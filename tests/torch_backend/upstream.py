@@ -25,7 +25,15 @@ from .ranks import DIED, RankFailed, run_ranks
 
 RANKS = 3
 #: These must fail: torch compares the backend's name with "gloo".
-NEED_THE_NAME = {}
+NEED_THE_NAME = {
+    "test_get_backend",
+    "test_monitored_barrier_failure_order",
+    "test_monitored_barrier_gloo",
+    "test_monitored_barrier_gloo_rank_0_timeout",
+    "test_monitored_barrier_gloo_subgroup",
+    "test_monitored_barrier_wait_all_ranks",
+}
+_REFUSALS = "'trio' != 'gloo'|only implemented for GLOO|keeps monitored_barrier for gloo"
 #: Fewer would mean that torch has changed how it selects tests.
 LEAST_PASSED = 105
 
@@ -97,7 +105,7 @@ def judge(name, backend, test):
     try:
         results = run_ranks(RANKS, test, method="fork", seconds=90)
     except RankFailed as failure:
-        if must_fail and "gloo" in str(failure).lower():
+        if must_fail and re.search(_REFUSALS, str(failure)):
             return "need the name gloo", ""
         return "failed", str(failure)
     if DIED in results or must_fail:

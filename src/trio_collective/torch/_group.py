@@ -86,6 +86,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         timeout = opts if isinstance(opts, timedelta) else timeout
         return self._start(collectives.barrier, [], opts, timeout)
 
+    def monitored_barrier(self, timeout: Timeout = None, wait_all_ranks: bool = False) -> None:
+        raise NotImplementedError(
+            "torch keeps monitored_barrier for gloo; here barrier(timeout=...) names absent ranks"
+        )
+
     def broadcast(
         self, tensors: Any, opts: Any = None, timeout: Timeout = None, *, root: int = 0
     ) -> Work:

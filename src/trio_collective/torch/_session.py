@@ -35,6 +35,7 @@ Future = concurrent.futures.Future[None]
 
 #: The driver's queue for collectives.
 _LANE: Final = ""
+_WHY_CANCELLED: Final = "\na call is cancelled by its timeout or by an interrupt"
 
 _open_sessions: dict["Session", None] = {}
 
@@ -138,7 +139,7 @@ class Session:
         shown = self._numbering.error(cause)
         # Of all exceptions, this one leaves the mesh free to find out who really stayed away.
         error = trio.TooSlowError(
-            f"timed out after {seconds:g} s in {spell(shown.call)}, "
+            f"the timeout of {seconds:g} s passed in {spell(shown.call)}, "
             f"waiting for {name_ranks(shown.waiting_for)}"
         )
         if self._driver.mesh.failure is None:
@@ -170,13 +171,15 @@ class Session:
             found = [self._cause]
         if self._timed_out_after is None or not isinstance(found[0], Abandoned):
             return self._describe("failed", found)
-        return self._describe(f"timed out after {self._timed_out_after:g} s", found)
+        return self._describe(f"reached its timeout of {self._timed_out_after:g} s", found)
 
     def _describe(self, fate: str, found: list[CollectiveError]) -> Exception:
         found = [self._numbering.error(cause) for cause in found]
         # Abandoned ends with advice for those who can cancel a call.
         lines = [
-            str(cause).rpartition("\n")[0] if isinstance(cause, Abandoned) else str(cause)
+            str(cause).rpartition("\n")[0] + _WHY_CANCELLED
+            if isinstance(cause, Abandoned)
+            else str(cause)
             for cause in found
         ]
         error: Exception = DistBackendError(f"{self._title()} {fate}: " + "\n".join(lines))
