@@ -32,7 +32,7 @@ def every_collective(dtype, shape, group, async_op):
     rank, results, works = dist.get_rank(), [], []
 
     def call(function, result, *arguments, **options):
-        results.append(result)
+        results.extend(result if isinstance(result, list) else [] if result is None else [result])
         works.append(function(*arguments, **options, group=group, async_op=async_op))
 
     def mine(*rows):
@@ -63,12 +63,13 @@ def every_collective(dtype, shape, group, async_op):
 def test_each_call_gives_what_gloo_gives(job):
     gloo = dist.new_group(backend="gloo")
     cases = [(dtype, (2, 3)) for dtype in (torch.uint8, torch.int64, torch.bfloat16, torch.float64)]
-    cases += [(torch.float32, ()), (torch.float32, (0,)), (torch.float32, (3, 200_001))]
+    cases += [(torch.float32, ()), (torch.float32, (0,)), (torch.float32, (3, 100_001))]
     for dtype, shape in cases:
         expected = every_collective(dtype, shape, gloo, async_op=False)
         for async_op in (False, True):
             found = every_collective(dtype, shape, None, async_op)
-            torch.testing.assert_close(found, expected, rtol=0, atol=0)
+            for number, (ours, gloos) in enumerate(zip(found, expected, strict=True)):
+                assert torch.equal(ours, gloos), (dtype, shape, async_op, number)
 
 
 @on_ranks(SIZE)

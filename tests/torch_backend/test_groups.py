@@ -1,9 +1,12 @@
 """Making groups, and ending them."""
 
+import concurrent.futures
 import functools
 import multiprocessing
 import os
+import sys
 import threading
+import warnings
 
 import pytest
 
@@ -67,9 +70,13 @@ def test_groups_may_be_destroyed_in_any_order_and_at_any_time(job):
 
 @on_ranks(3)
 def test_two_ranks_go_on_after_the_third_has_left(job):
+    listener = dist.irecv(torch.ones(1), 2, tag=9) if job.rank == 0 else None
+    dist.barrier()
     if job.rank == 2:
         dist.destroy_process_group()
     job.meet()
+    if job.rank == 0:
+        assert "rank 2 has finished, but recv(tag=9, float32[1])" in failure_of(listener.wait)[0]
     if job.rank < 2:
         tensor = torch.tensor(job.rank)
         (dist.recv if job.rank == 0 else dist.send)(tensor, 1 - job.rank)
@@ -95,18 +102,23 @@ def test_destroying_leaves_nothing_and_the_same_store_serves_again(job):
     assert not any("trio-collective" in name for name in counts[-1][1])
 
 
-def broadcast_and_end(job, error):
+def broadcast_and_end(job, error, idle_thread):
     job.init()
+    if idle_thread:
+        job.pool = concurrent.futures.ThreadPoolExecutor()
+        job.pool.submit(int).result()
     dist.broadcast(torch.tensor(5), 1)
     if error:
         raise error
 
 
-@pytest.mark.parametrize("error", [None, KeyError("lost")])
+@pytest.mark.parametrize(
+    ("error", "idle_thread"), [(None, False), (None, True), (KeyError(7), False)]
+)
 @on_ranks(2, init=False)
-def test_a_process_may_end_without_destroying(job, error):
+def test_a_process_may_end_without_destroying(job, error, idle_thread):
     if job.rank == 1:
-        body = functools.partial(broadcast_and_end, job, error)
+        body = functools.partial(broadcast_and_end, job, error, idle_thread)
         child = multiprocessing.get_context("fork").Process(target=body)
         child.start()
         child.join()
@@ -117,14 +129,15 @@ def test_a_process_may_end_without_destroying(job, error):
     if error is None:
         dist.broadcast(tensor := torch.tensor(0), 1)
         assert tensor == 5
+        assert "has finished" in failure_of(dist.barrier)[0]
     else:
-        assert "failed with KeyError: 'lost'" in failure_of(dist.recv, torch.ones(1), 1)[0]
+        text, cause = failure_of(dist.recv, torch.ones(1), 1)
+        # Later releases of multiprocessing have dropped the exception before any hook runs.
+        assert cause.rank == 1 and ("KeyError: 7" in text or sys.version_info >= (3, 12))
 
 
 @on_ranks(2)
 def test_a_data_loaders_workers_leave_the_group_alone(job):
-    import warnings
-
     warnings.simplefilter("ignore")
 
     def collate(batch):

@@ -29,7 +29,7 @@ from .._tag import Tag, spell
 from .._text import name_ranks
 from ._collectives import Step
 from ._numbering import Numbering, in_force
-from ._transfers import Transfer, Transfers
+from ._transfers import Transfer, Transfers, Unanswered
 
 Future = concurrent.futures.Future[None]
 
@@ -92,8 +92,14 @@ class Session:
         return self._driver.submit(self._take_turn, step, timeout, lane=_LANE)
 
     def post(self, transfer: Transfer) -> Future:
-        # In the background, since closing must not wait for a partner that may never come.
-        return self._driver.submit(self._carry_out, self._transfers.post(transfer), background=True)
+        try:
+            job = self._transfers.post(transfer)
+            # In the background, since closing must not wait for a partner that may never come.
+            return self._driver.submit(self._carry_out, job, background=True)
+        except BaseException as interrupt:
+            # The transfer may have a place in the order, and no task to fill it.
+            self.close(interrupt)
+            raise
 
     async def _take_turn(self, step: Step, timeout: float) -> None:
         self._started, self._allowed = trio.current_time(), timeout
@@ -107,7 +113,7 @@ class Session:
     async def _carry_out(self, job: Callable[..., Awaitable[None]], *args: object) -> None:
         try:
             return await job(*args)
-        except CollectiveErrorGroup:
+        except (CollectiveErrorGroup, Unanswered):
             raise
         except CollectiveError as cause:
             self._give_up(cause, self._numbering.error(cause))
@@ -129,9 +135,7 @@ class Session:
         self._time_out(call, tuple(ranks), self._allowed)
 
     def time_out_transfer(self, transfer: Transfer) -> None:
-        members = range(len(self._numbering.ranks))
-        others = tuple(member for member in members if member != self._numbering.index)
-        awaited = others if transfer.peer is None else (transfer.peer,)
+        awaited = tuple(self._transfers.awaited(transfer))
         self._time_out(transfer.call(self.name), awaited, self.timeout)
 
     def _time_out(self, call: Tag, awaited: tuple[int, ...], seconds: float) -> None:
@@ -157,15 +161,18 @@ class Session:
         self._driver.leave(error)
         _open_sessions.pop(self, None)
 
-    def error(self) -> Exception:
-        """What a call raises once the mesh has refused it."""
+    def error(self, raised: BaseException | None = None) -> Exception:
+        """What a call raises in place of the exception that its job has `raised`."""
+        if isinstance(raised, Unanswered):
+            return self._describe("has lost a member", raised.causes)
         # The mesh may still be asking who is at fault, and telling the others.
         self.close()
         failure = self._driver.mesh.failure
         if failure is None:
             forked = self._process != os.getpid()
             fate = "cannot be used in a forked child" if forked else "has been destroyed"
-            return DistBackendError(f"{self._title()} {fate}")
+            error: Exception = DistBackendError(f"{self._title()} {fate}")
+            return error
         found = causes(failure)
         if self._cause and type(found[0]) is PeerFailed and found[0].rank == self._numbering.index:
             found = [self._cause]
@@ -200,23 +207,39 @@ def _close_at_exit(session: Session) -> None:
         multiprocessing.util.Finalize(None, _close_all_in_child, exitpriority=0)
 
 
-def _close_all() -> None:
+def _fatal_error() -> BaseException | None:
+    """The exception with which this process is ending, as far as Python lets a hook know."""
     error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-    if isinstance(error, SystemExit) and not error.code:
-        error = None
+    return None if isinstance(error, SystemExit) and not error.code else error
+
+
+def _close_all(error: BaseException | None) -> None:
     for session in list(_open_sessions):
         session.close(error)
 
 
 def _close_all_in_child() -> None:
     """A process that `multiprocessing` has forked runs no `atexit` hook of its parent's."""
-    others = set(threading.enumerate()) - {threading.current_thread()}
-    # The process lives on until the others end, and they may be using a group.
-    if all(thread.daemon for thread in others):
-        _close_all()
+    error = _fatal_error()
+
+    def close_after_other_threads() -> None:
+        while others := _other_threads():
+            others[0].join()
+        _close_all(error)
+
+    # The process lives on until they end, and they may be using a group.
+    if _other_threads():
+        threading.Thread(target=close_after_other_threads, daemon=False).start()
+    else:
+        _close_all(error)
+
+
+def _other_threads() -> list[threading.Thread]:
+    ours = (threading.current_thread(), threading.main_thread())
+    return [t for t in threading.enumerate() if t not in ours and t.is_alive() and not t.daemon]
 
 
 _hooked_in: int | None = None
 # After the driver's own hook, which would fail the meshes, so that this one runs first.
-atexit.register(_close_all)
+atexit.register(lambda: _close_all(_fatal_error()))
 os.register_at_fork(after_in_child=_open_sessions.clear)

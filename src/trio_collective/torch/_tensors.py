@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from .._codecs.views import Array, result_for, view_of
 
@@ -26,7 +25,8 @@ class Run:
                 'keep a group of its own for that device, and use new_group(backend="trio") '
                 "for the CPU"
             )
-        if type(tensor) is AsyncCollectiveTensor:
+        # The result of a functional collective. Its class is slow to import.
+        if hasattr(tensor, "trigger_wait"):
             tensor = tensor.trigger_wait()
         if tensor.requires_grad:
             tensor = tensor.detach()

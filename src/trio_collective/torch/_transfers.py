@@ -8,7 +8,7 @@ Invariants:
 - Offers from one rank meet receives in the order in which each were posted. Tasks run in any
   order, so that order is taken on the caller's thread: offers have serials, receives a queue.
 - There is no reading task. Each transfer that waits reads the mailbox, and handles whatever it
-  finds. So a rank is needed, and its leaving is a failure, only while a transfer waits for it.
+  finds. A transfer whose partner has left fails alone, since no other could take its place.
 """
 
 import enum
@@ -22,7 +22,7 @@ import attrs
 import trio
 
 from .._api.mesh import Mesh
-from .._errors import Desync
+from .._errors import CollectiveError, Desync, PeerClosed
 from .._tag import Tag
 from ._tensors import Run
 
@@ -56,6 +56,13 @@ class _NoteCodec:
         return _Note._make((*_HEADER.unpack_from(data), memoryview(data)[_HEADER.size :]))
 
 
+class Unanswered(Exception):
+    """The ranks that a transfer needs have left the group in good order."""
+
+    def __init__(self, causes: list[CollectiveError]) -> None:
+        self.causes = causes
+
+
 @attrs.define(eq=False)
 class Transfer:
     """One `send` or `recv`."""
@@ -85,6 +92,7 @@ class Transfers:
     def __init__(self, mesh: Mesh, group: int | str) -> None:
         self._box, self._rank = mesh.mailbox("send/recv", codec=_NoteCodec()), mesh.rank
         self._group = group
+        self._others = [rank for rank in range(mesh.size) if rank != mesh.rank]
         self._serials = [itertools.count() for _ in range(mesh.size)]
         self._posted: deque[Transfer] = deque()
         #: By tag, and in order: what has found no match.
@@ -105,6 +113,9 @@ class Transfers:
         assert peer is not None
         serial = next(self._serials[peer])
         return lambda: self._send(transfer, peer, serial)
+
+    def awaited(self, transfer: Transfer) -> list[int]:
+        return self._others if transfer.peer is None else [transfer.peer]
 
     async def _send(self, send: Transfer, peer: int, serial: int) -> None:
         run = send.run
@@ -144,9 +155,15 @@ class Transfers:
 
     async def _read_for(self, transfer: Transfer) -> None:
         """Handle one note, or return early if another reader has had news for `transfer`."""
+        source = transfer.peer if self._others else self._rank
         with trio.CancelScope() as transfer._reading:
-            peer, note = await self._box.receive(source=transfer.peer)
-            self._handle(peer, note)
+            async for peer, note in self._box.messages(source):
+                return self._handle(peer, note)
+        if not transfer._reading.cancel_called:
+            if transfer in (unmatched := self._receives.get(transfer.tag, [])):
+                _remove(self._receives, transfer.tag, unmatched.index(transfer))
+            call = transfer.call(self._group)
+            raise Unanswered([PeerClosed(rank, call) for rank in self.awaited(transfer)])
 
     def _handle(self, peer: int, note: _Note) -> None:
         match note.kind:

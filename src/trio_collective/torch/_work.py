@@ -63,8 +63,10 @@ class Work(dist.Work):  # type: ignore[misc]
         return self.exception() is None
 
     def exception(self) -> Exception | None:
-        failed = self._future is not None and self._future.done() and self._future.exception()
-        return self._session.error() if failed else None
+        if self._future is None or not self._future.done():
+            return None
+        raised = self._future.exception()
+        return None if raised is None else self._session.error(raised)
 
     def result(self) -> list[Any]:
         self.wait()
