@@ -10,9 +10,10 @@ from .cli.support import CLI, complete
 
 
 def find_examples(name, page):
-    """The page's examples, as parameters of a test."""
+    """The page's examples, as parameters of a test. Only the README's run without --long."""
     blocks = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
-    return [pytest.param(code, id=f"{name}-{number}") for number, code in enumerate(blocks)]
+    marks = () if name == "README.md" else pytest.mark.long
+    return [pytest.param(code, id=f"{name}-{n}", marks=marks) for n, code in enumerate(blocks)]
 
 
 def run_example(code, folder):

@@ -57,6 +57,7 @@ def name_hosts_as_debian_does(hosts):
     assert complete(hosts[0].command(*look_up)).stdout == "127.0.1.1\n"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("layout", [[0, 0, 1, 2], [0, 1, 2, 0]])
 def test_each_hosts_own_name_resolves_to_127_0_1_1(hosts, layout):
     name_hosts_as_debian_does(hosts)

@@ -19,7 +19,6 @@ RELEASED = [
 ]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("code", RELEASED)
 def test_example_runs(code, tmp_path):
     run_example(code, tmp_path)
