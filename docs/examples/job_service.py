@@ -106,10 +106,12 @@ async def main(address: str, client_port: int, voters: list[str]) -> None:
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with join_team(address, voters, state={}) as team, trio.open_nursery() as always:
             always.start_soon(obey, signals, team)
-            clients = await trio.open_tcp_listeners(client_port, host=host)
-            always.start_soon(trio.serve_listeners, service.answer, clients)
+            clients = None
             async for generation in team:
                 async with generation as mesh, trio.open_nursery() as workers:
+                    if clients is None:  # Only now, so that an open port means that it is ready.
+                        clients = await trio.open_tcp_listeners(client_port, host=host)
+                        always.start_soon(trio.serve_listeners, service.answer, clients)
                     workers.start_soon(service.work, mesh)
                     await service.replicate(team, mesh)
                     workers.cancel_scope.cancel()

@@ -100,7 +100,7 @@ def test_no_accepted_job_is_lost_to_crashes_and_leaves_at_random_moments(seeds):
 async def test_a_client_cannot_upset_a_member(autojump_clock):
     async with open_cluster(1) as cluster:
         cluster.start(job_service.main, cluster.address(0), CLIENT_PORT, [cluster.address(0)])
-        await cluster.wait_connected()
+        await trio.sleep(1)
         door = ("rank0", CLIENT_PORT)
         assert await ask(door, "x" * 1001) == "refused: over 1000 bytes"
         assert await ask(door, "") == ""

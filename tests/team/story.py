@@ -169,10 +169,11 @@ class Story:
             case 3:
                 self._strike(self.luck.choice(others))
             case _:
-                # With its leader, so that the rest must find out what the two may have decided.
-                leaders = [address_of(one.life) for one in self._world.statuses() if one.leading]
-                if rest := [other for other in others if other not in leaders]:
-                    self._cut([one for one in self.addresses if one not in rest], rest)
+                # With those that know most, so that the rest must work out what was decided.
+                knowing = sorted(self._world.statuses(), key=lambda one: not one.leading)
+                head = [address_of(one.life) for one in knowing if one.accepted is not None]
+                head = [*dict.fromkeys([address, *head])][: max(1, (len(self.listed) - 1) // 2)]
+                self._cut(head, [other for other in others if other not in head])
 
     def _cut(self, near, far):
         one_way = self.luck.random() < 0.4

@@ -12,7 +12,7 @@ from .story import STAGES
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(150), pytest.param(range(150, 900), marks=pytest.mark.long)], ids=str
+    "seeds", [range(120), pytest.param(range(120, 900), marks=pytest.mark.long)], ids=str
 )
 def test_the_agreement_keeps_every_promise(seeds):
     seen = sum(map(model.run_seed, seeds), Counter())
@@ -32,47 +32,50 @@ def quorum_of_those_heard(self, lives):
     return 2 * sum(voter in lives for voter in reached) > len(reached)
 
 
-def leaves_at_once(self):
-    return True
-
-
-#: For each safeguard: what takes it away, and what the oracle then finds.
+#: For each safeguard: what takes it away, what the oracle then finds, and a seed to look from.
 SAFEGUARDS = {
     "Paxos takes the earlier value": (
         (Agreement, "_earlier_value", lambda self, promises: None),
         "two memberships",
+        0,
     ),
     "a token for each start": (
         (model.Model, "new_life", lambda self, address: f"{address}#0"),
         "two memberships|a lost save",
+        4,
     ),
     "a member holds the state": (
         (Agreement, "_holders", lambda self, ready, floor: [one.life for one in ready]),
         "a lost save",
+        21,
     ),
     "a leaver waits until the others know": (
-        (Agreement, "_others_know_of_leaving", leaves_at_once),
+        (Agreement, "_others_know_of_leaving", lambda self: True),
         "a stranded member",
+        124,
     ),
     "only listed voters vote": (
         (Agreement, "_voters_among", lambda self, members: tuple(members)),
         "two live teams",
+        47,
     ),
     "a refused connection is no proof of death": (
         (Agreement, "_is_quorum", quorum_of_those_heard),
         "two memberships",
+        0,
     ),
     "admit only who reaches everyone": (
         (Agreement, "_reaches_all", lambda self, life, others: True),
         "endless generations",
+        38,
     ),
 }
 
 
 @pytest.mark.parametrize("safeguard", SAFEGUARDS)
 def test_the_oracle_fails_without(safeguard, monkeypatch):
-    removal, finding = SAFEGUARDS[safeguard]
+    removal, finding, first = SAFEGUARDS[safeguard]
     monkeypatch.setattr(*removal)
     with pytest.raises(Broken, match=finding):
-        for seed in range(2000):
+        for seed in range(first, first + 2000):
             model.run_seed(seed)

@@ -276,7 +276,11 @@ class Contacts:
             with _one_of(self._callers, other.life, nursery.cancel_scope, 2 * MAX_CONTACTS):
                 self._call_back(other.life)
                 nursery.start_soon(self._send_statuses, conversation, other)
-                await conversation.wait_for_hang_up()
+                try:
+                    await conversation.wait_for_hang_up()
+                finally:
+                    # Only this ends a write under TLS to a listener that has stopped reading.
+                    await conversation.close()
             nursery.cancel_scope.cancel()
 
     def _call_back(self, life: Life) -> None:
