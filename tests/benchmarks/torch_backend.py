@@ -3,6 +3,7 @@
 python -m tests.benchmarks.torch_backend
 """
 
+import functools
 import statistics
 import time
 from collections import defaultdict
@@ -22,49 +23,46 @@ def works(rank):
     """By name: the call, the number in one round, and the most that our median may be of gloo's."""
     one, large, value = torch.tensor([1]), torch.zeros(4 * MIB), request(rank)
 
-    def ping_pong(tensor, group):
+    def reduce_one(async_op=False):
+        return dist.all_reduce(one, dist.ReduceOp.MAX, async_op=async_op)
+
+    def ping_pong(tensor):
         for call in (dist.recv, dist.send) if rank else (dist.send, dist.recv):
-            call(tensor, 1 - rank, group)
+            call(tensor, 1 - rank)
 
     return {
-        "`all_reduce`, one int": (lambda g: dist.all_reduce(one, dist.ReduceOp.MAX, g), 300, 1.1),
-        "The same, with `async_op`": (
-            lambda g: dist.all_reduce(one, dist.ReduceOp.MAX, g, async_op=True).wait(),
-            200,
-            None,
-        ),
-        "`all_gather_object`, 0.7 kB": (
-            lambda g: dist.all_gather_object([None, None], value, g),
-            150,
-            0.7,
-        ),
-        "`all_reduce`, 16 MiB of float32": (lambda g: dist.all_reduce(large, group=g), 15, 1.0),
-        "`send` and `recv`, one int there and back": (lambda g: ping_pong(one, g), 100, None),
-        "The same, 16 MiB": (lambda g: ping_pong(large, g), 4, None),
+        "`all_reduce`, one int": (reduce_one, 400, 1.1),
+        "The same, with `async_op`": (lambda: reduce_one(async_op=True).wait(), 200, None),
+        "`all_gather_object`, 0.7 kB": (lambda: dist.all_gather_object([0, 0], value), 150, 0.7),
+        "`all_reduce`, 16 MiB of float32": (lambda: dist.all_reduce(large), 15, 1.0),
+        "`send` and `recv`, one int there and back": (lambda: ping_pong(one), 100, None),
+        "The same, 16 MiB": (lambda: ping_pong(large), 4, None),
     }
 
 
-def measure(job):
-    job.init()
-    groups = {backend: dist.new_group(backend=backend) for backend in BACKENDS}
+def measure(backend, job):
+    job.init(backend)
     samples = defaultdict(list)
-    for number in range(ROUNDS + 1):
-        for name, (call, count, _) in works(job.rank).items():
-            for backend in BACKENDS[:: 1 if number % 2 else -1]:
-                dist.barrier(groups[backend])
-                for _ in range(count):
-                    started = time.perf_counter()
-                    call(groups[backend])
-                    # The first round warms up.
-                    if number:
-                        samples[name, backend].append(time.perf_counter() - started)
+    for name, (call, count, _) in works(job.rank).items():
+        for _ in range(count // 10 + 1):
+            call()
+        for _ in range(count):
+            started = time.perf_counter()
+            call()
+            samples[name].append(time.perf_counter() - started)
     job.meet()
     dist.destroy_process_group()
-    return dict(samples)
+    return samples
 
 
 def main():
-    samples, rows = run_ranks(2, measure, method="fork")[0], []
+    samples, rows = defaultdict(list), []
+    for number in range(ROUNDS):
+        # Each has processes of its own, so that neither meets the other's threads.
+        for backend in BACKENDS[:: 1 if number % 2 else -1]:
+            timed = run_ranks(2, functools.partial(measure, backend), method="fork")[0]
+            for name, seconds in timed.items():
+                samples[name, backend] += seconds
     for name, (*_, target) in works(0).items():
         medians = [statistics.median(samples[name, backend]) for backend in BACKENDS]
         tails = [

@@ -200,6 +200,10 @@ def test_the_short_forms_of_a_groups_own_methods(job):
     world.allgather(tensors[4:], torch.tensor([job.rank]), minute).wait()
     world.barrier(minute).wait()
     assert torch.cat(tensors).tolist() == [3, 1, 2, 3 if job.rank else 1, 0, 1]
+    table, at_rank_1 = torch.zeros(2, 2).t(), dist.GatherOptions()
+    at_rank_1.rootRank = 1
+    world.gather_single(table, torch.tensor([1.0, 2.0]) + job.rank * 2, at_rank_1).wait()
+    assert table.tolist() == ([[1, 2], [3, 4]] if job.rank else [[0, 0], [0, 0]])
     assert (world.name(), world.group_name, world.group_desc) == ("trio", "0", "default_pg")
 
 

@@ -230,6 +230,21 @@ def gather(outputs: Sequence[Any], tensor: Any, root: int) -> Step:
     return step
 
 
+def gather_single(outputs: Sequence[Any], tensor: Any, root: int, size: int) -> Step:
+    """`outputs` has one tensor at the root, and none elsewhere."""
+    source, targets = Run(tensor), [Run(output, to_write=True) for output in outputs]
+    check_fit(targets, source, size)
+
+    async def step(group: Group) -> None:
+        blocks = [target.read() for target in targets]
+        out = source.typed(blocks[0].reshape(size, source.count)) if blocks else None
+        await group.gather_array(source.typed(source.read()), root=root, out=out)
+        for target, block in zip(targets, blocks, strict=True):
+            target.write_back(block)
+
+    return step
+
+
 def scatter(output: Any, tensors: Sequence[Any], root: int) -> Step:
     """`tensors` is empty off the root."""
     sources, target = [Run(tensor) for tensor in tensors], Run(output, to_write=True)

@@ -166,6 +166,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         outputs = for_each_member(outputs, self._size, "gather_list") if is_root else []
         return self._start(collectives.gather(outputs, only(tensors), root), outputs, opts, timeout)
 
+    def gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
+        """torch has this from 2.14."""
+        root = self._root(opts, 0)
+        outputs = [output] if root == self._rank else []
+        step = collectives.gather_single(outputs, tensor, root, self._size)
+        return self._start(step, outputs, opts)
+
     def scatter(
         self,
         outputs: Any,
