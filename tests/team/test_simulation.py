@@ -1,5 +1,6 @@
 """The promises hold in both simulators, and the oracle notices when a safeguard is taken away."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -76,6 +77,12 @@ SAFEGUARDS = {
 def test_the_oracle_fails_without(safeguard, monkeypatch):
     removal, finding, first = SAFEGUARDS[safeguard]
     monkeypatch.setattr(*removal)
-    with pytest.raises(Broken, match=finding):
-        for seed in range(first, first + 2000):
-            model.run_seed(seed)
+    assert any(re.match(finding, broken_by(seed)) for seed in range(first, first + 2000))
+
+
+def broken_by(seed):
+    try:
+        model.run_seed(seed)
+    except Broken as broken:
+        return str(broken)
+    return ""
