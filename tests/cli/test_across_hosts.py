@@ -45,7 +45,7 @@ def check_on(placement, rendezvous, **variables):
     assert_passed(results[0], len(placement))
 
 
-@pytest.mark.parametrize("by", ["address", "name"])
+@pytest.mark.parametrize("by", [pytest.param("address", marks=pytest.mark.long), "name"])
 def test_check_across_three_hosts(hosts, by):
     check_on(hosts, f"{getattr(hosts[0], by)}:29400")
 

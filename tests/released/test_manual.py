@@ -19,6 +19,7 @@ RELEASED = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("code", RELEASED)
 def test_example_runs(code, tmp_path):
     run_example(code, tmp_path)
