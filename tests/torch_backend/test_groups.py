@@ -4,9 +4,12 @@ import concurrent.futures
 import functools
 import multiprocessing
 import os
+import pkgutil
 import sys
 import threading
+import tomllib
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -171,3 +174,12 @@ def test_settings_come_as_pg_options_and_subgroups_inherit_them(job):
     text, _ = failure_of(dist.all_reduce, torch.ones(1000), group=dist.new_group())
     assert "max_payload (1000)" in text
     dist.all_reduce(torch.ones(1000), group=dist.new_group(pg_options=tc.Settings()))
+
+
+@on_ranks(1, init=False)
+def test_the_entry_point_registers_the_backend(job):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    del dist.Backend._plugins["TRIO"]
+    pkgutil.resolve_name(project["entry-points"]["torch.distributed.backends"]["trio"])()
+    job.init()
+    assert total(5) == 5

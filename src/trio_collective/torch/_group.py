@@ -7,6 +7,7 @@ groups accept, as in `group.broadcast(tensor, 0)`.
 import math
 from collections.abc import Sequence
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any, Final
 
 import torch
@@ -265,6 +266,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def setGroupDesc(self, description: str) -> None:
         self._session.description = description
+
+    def _get_backend(self, device: Any) -> Any:
+        """`batch_isend_irecv` and others ask this for what the backend can do."""
+        if torch.device(device).type != "cpu":
+            raise RuntimeError(f"the trio backend serves only the CPU, not {device}")
+        return SimpleNamespace(
+            supports_coalescing=False, supports_splitting=False, supports_time_estimate=False
+        )
 
     def get_group_store(self) -> Any:
         return self._store
