@@ -23,9 +23,9 @@ def clock(monkeypatch):
     return clock
 
 
-def wait(poller, clock, *, comes):
+def wait(poller, clock, *, comes, frames=1):
     """Return for how long each turn of a poll held the event loop; None if there was no poll."""
-    if not poller.begin():
+    if not poller.begin(frames):
         return None
     holds = []
     while True:
@@ -48,7 +48,7 @@ def test_a_poll_that_finds_nothing_lets_the_loop_turn_and_then_ends(clock):
 
 def test_one_wait_polls_at_a_time(clock):
     poller = polling.Poller(1)
-    assert [poller.begin(), poller.begin()] == [True, False]
+    assert [poller.begin(1), poller.begin(1)] == [True, False]
 
 
 def test_misses_back_off_and_hits_bring_polling_back(clock):
@@ -81,12 +81,22 @@ def test_yielding_to_other_ranks_is_no_loss(clock):
     assert all(wait(poller, clock, comes=True) for _ in range(100))
 
 
+def test_other_ranks_may_take_longer_over_more_frames(clock):
+    def always_polls(frames):
+        poller = polling.Poller(4 * polling.cores())
+        return all(wait(poller, clock, comes=True, frames=frames) for _ in range(100))
+
+    clock.step = 0.0015
+    assert always_polls(frames=7)
+    assert not always_polls(frames=1)
+
+
 @pytest.mark.parametrize("name", ["fake", "tcp", "rings"])
 def test_ranks_in_one_process_do_not_poll(monkeypatch, name):
     async def body(mesh):
         return await mesh.world.all_gather(b"x")
 
-    monkeypatch.setattr(polling.Poller, "begin", lambda _: pytest.fail("it polled"))
+    monkeypatch.setattr(polling.Poller, "begin", lambda *_: pytest.fail("it polled"))
     assert EVERY[name]().run(2, body) == [[b"x", b"x"]] * 2
 
 

@@ -10,7 +10,7 @@ from .._wire.native import DEFAULT_LANE, LANE
 from . import patterns, rows
 from .arguments import Label, as_list, as_name, is_array
 from .objects import Coder
-from .reduce import Reduce, gather_ints, reduce_numbers, reduce_scatter, reduce_spans
+from .reduce import Reduce, gather_ints, reduce_int, reduce_numbers, reduce_scatter, reduce_spans
 from .seat import Seat
 from .ticks import Ticks
 
@@ -390,8 +390,9 @@ class Group:
             OverflowError: A `PRODUCT` of Python ints does not fit 64 bits. Every member raises
                 this, and the mesh stays usable.
         """
-        is_one_int = type(values) is int and type(op) is Reduce and out is None
-        if not is_one_int and _reduces_array(values, op, out):
+        if type(values) is int and values.bit_length() < 64 and type(op) is Reduce and out is None:
+            return await reduce_int(self._seat, "all_reduce", values, op._value_, label)
+        if _reduces_array(values, op, out):
             from . import arrays
 
             return await arrays.all_reduce(self._seat, values, op._value_, out, label)

@@ -152,21 +152,40 @@ def _encode_row(values: Any, op: str) -> tuple[str, tuple[int, ...], bytes]:
     return dtype, (len(values),) if is_list else (), row
 
 
+async def reduce_int(seat: Seat, kind: str, value: int, op: str, label: Label) -> Any:
+    """`reduce_numbers` for the commonest case, one int, which must have under 64 bits."""
+    row, how = _ONE_INT.pack(value), OPERATORS[op]
+    if seat.max_payload < 8:
+        check_size(8, seat.max_payload)
+    call, unpack = seat.call(kind, label, None, op, "int64", ()), _layout("int64", seat.size).unpack
+    if rows.suits_tree(seat, row):
+        wide = await rows.over_tree(
+            seat, call, row, functools.partial(_widen_total, how, unpack), _WIDE
+        )
+        total = int.from_bytes(wide, "little", signed=True)
+    else:
+        with call:
+            parts = await call.exchange(((row, seat.others),), seat.others)
+            for part in parts.values():
+                if len(part) != 8:
+                    seat.check_lengths(call, parts, seat.others, 8)
+                row += part  # Ints may be combined in any order.
+        total = how.ints(unpack(row))
+    return total if how.finish is None else how.finish(total, seat.size)
+
+
+def _widen_total(how: Operator, unpack: Callable[[bytes], Sequence[int]], joined: bytes) -> bytes:
+    return int.to_bytes(how.ints(unpack(joined)), _WIDE, "little", signed=True)
+
+
 async def reduce_numbers(seat: Seat, kind: str, values: Any, op: str, label: Label) -> Any:
     """Reduce a number to a number, or a list to a list, on every member."""
-    shape: tuple[int, ...]
-    if type(values) is int and values.bit_length() < 64:
-        dtype, shape, row = "int64", (), _ONE_INT.pack(values)
-    else:
-        dtype, shape, row = _encode_row(values, op)
+    dtype, shape, row = _encode_row(values, op)
     check_size(len(row), seat.max_payload)
     call = seat.call(kind, label, None, op, dtype, shape)
     if rows.suits_tree(seat, row):
         return _finish(await _over_tree(seat, call, row, dtype, op), op, seat.size, shape)
-    joined = await rows.in_one_hop(seat, call, row)
-    if dtype == "int64" and not shape and (how := OPERATORS[op]).finish is None:
-        return how.ints(_layout(dtype, seat.size).unpack(joined))
-    return _combine(joined, dtype, op, seat.size, shape)
+    return _combine(await rows.in_one_hop(seat, call, row), dtype, op, seat.size, shape)
 
 
 async def reduce_spans(

@@ -5,13 +5,12 @@ further hops of a tree, even on a real network; docs/performance.md has the arit
 host a hop costs no more than a message, so a tree of one level, a star, pays sooner.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Final
 
 from .._engine.call import Call
-from .seat import Seat
+from .seat import Seat, Tree
 
 ONE_HOP_MEMBERS: Final = 16
 ONE_HOP_NEIGHBOURS: Final = 5
@@ -44,29 +43,36 @@ async def over_tree(
 
     Rows go up whole, so that floats are combined in the same order as in one hop.
     """
-    parent, branches = _place_in_tree(seat.index, seat.size)
-    children = [seat.channels[branch.start] for branch in branches]
+    above, children, counts = seat.tree or _find_place(seat)
     call.relayed = True
     with call:
         rows = row
         if children:
-            parts = await call.exchange((), children)
-            for child, branch in zip(children, branches, strict=True):
-                seat.check_lengths(call, parts, (child,), len(row) * len(branch))
-            rows = b"".join([row, *(parts[child.rank] for child in children)])
-        if parent is None:
-            result = conclude(rows)
-        else:
-            above = (seat.channels[parent],)
+            parts, each = await call.exchange((), children), [row]
+            for child, count in zip(children, counts, strict=True):
+                each.append(part := parts[child.rank])
+                if len(part) != len(row) * count:
+                    seat.check_lengths(call, parts, (child,), len(row) * count)
+            rows = b"".join(each)
+        if above:
             parts = await call.exchange(((rows, above),), above)
-            seat.check_lengths(call, parts, above, result_length)
-            result = parts[above[0].rank]
+            if len(result := parts[above[0].rank]) != result_length:
+                seat.check_lengths(call, parts, above, result_length)
+        else:
+            result = conclude(rows)
         if children:
             await call.exchange(((result, children),), ())
     return result
 
 
-@functools.lru_cache(maxsize=1024)
+def _find_place(seat: Seat) -> Tree:
+    parent, branches = _place_in_tree(seat.index, seat.size)
+    above = [] if parent is None else [seat.channels[parent]]
+    children = [seat.channels[branch.start] for branch in branches]
+    seat.tree = (above, children, [len(branch) for branch in branches])
+    return seat.tree
+
+
 def _place_in_tree(index: int, size: int) -> tuple[int | None, tuple[range, ...]]:
     """A member's parent and branches. A branch is a run of members, led by its first."""
     fan_out = size if size <= ONE_HOP_MEMBERS else min(math.isqrt(size - 1) + 1, _MAX_FAN_OUT)

@@ -13,6 +13,9 @@ from .arguments import as_key
 
 _PLANS_KEPT: Final = 256
 
+#: The channel to a member's parent, if any; those to its children; and their branches' sizes.
+Tree = tuple[list[Channel], list[Channel], list[int]]
+
 
 def open_route(engine: Engine, key: bytes, what: str) -> Route:
     if key:
@@ -42,6 +45,7 @@ class Seat:
         }
         #: The same, beginning after this member, so that not all send to the same one first.
         self.others = [self.channels[(self.index + n) % self.size] for n in range(1, self.size)]
+        self.tree: Tree | None = None
         self._poller = engine.poller_for(ranks)
         self._plans: dict[Hashable, Plan] = {}
 

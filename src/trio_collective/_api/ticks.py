@@ -5,7 +5,7 @@ from typing import Self
 
 import trio
 
-from .reduce import reduce_numbers
+from .reduce import reduce_int
 from .seat import Seat
 
 
@@ -32,7 +32,7 @@ class Ticks:
         began = engine.waits.now()
         # Members hear of a request at different moments, so each round is a vote.
         heard = int(engine.session.stop.requested)
-        if await reduce_numbers(self._seat, "ticks", heard, "MAX", self._label):
+        if await reduce_int(self._seat, "ticks", heard, "MAX", self._label):
             self._stopped = True
             raise StopAsyncIteration
         self._due = began + self._interval

@@ -192,7 +192,7 @@ class Call(Wait):
 
         parts: dict[int, bytes] = {}
         poller = plan.poller
-        if sources and poller is not None and not self.unsent and poller.begin():
+        if sources and poller is not None and not self.unsent and poller.begin(len(sources)):
             done = False
             try:
                 while True:

@@ -124,7 +124,7 @@ class MailEnd:
         if source is None and len(self._channels) == 1:
             source = 1 - self._own.rank
         channel, poller = self._channels.get(-1 if source is None else source), self._poller
-        if channel is None or channel.ready or poller is None or not poller.begin():
+        if channel is None or channel.ready or poller is None or not poller.begin(1):
             return False
         try:
             while True:

@@ -23,7 +23,7 @@ BROKEN: Final = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 _CLOSED: Final = {errno.ECONNRESET, errno.ECONNABORTED, errno.EPIPE, errno.ENOTCONN}
 _UNREACHABLE: Final = {errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN}
 #: Enough for the call that took the last frame to return, and for the next one to poll.
-_LINGERING_TURNS: Final = 2
+_LINGERING_TURNS: Final = 4
 
 
 class StreamError(trio.BrokenResourceError):

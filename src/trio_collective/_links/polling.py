@@ -13,9 +13,12 @@ LOOKS = 600
 _TURN: Final = 20
 #: Seconds after which a poll lets the event loop turn, on a core of its own.
 _SLICE: Final = 50e-6
+#: On a shared core a slice lasts until the other ranks have had their step, up to this.
+_LONGEST_SLICE: Final = 2e-3
 _MOST_WAITS_SAT_OUT: Final = 64
 
-#: Seconds that a poll saves, and that each rank on this core may take when it is yielded to.
+#: Seconds that a poll saves for each frame, and that each rank on this core may take for each
+#: frame when it is yielded to.
 _WAKING: Final = 25e-6
 _RANKS_STEP: Final = 100e-6
 #: A yield that takes longer than this, beyond the ranks' steps, went to a process that computes.
@@ -41,16 +44,16 @@ class Poller:
     def __init__(self, ranks_on_host: int) -> None:
         rivals = (ranks_on_host - 1) // cores()
         self._gain = _WAKING * (1 + rivals)
-        self._slice = _SLICE + _RANKS_STEP * rivals
-        self._lost_yield = _LOST_YIELD + _RANKS_STEP * rivals
-        self._busy = False
+        self._rivals_step = _RANKS_STEP * rivals
+        #: The frames that the wait in progress is for.
+        self._frames = 0
         self._looks = self._backoff = self._sit_out = 0
         self._slice_ends = self._rest_ends = self._saved = 0.0
         self._rest = 1
 
-    def begin(self) -> bool:
-        """Return whether to poll. If so, `end` must follow."""
-        if self._busy:
+    def begin(self, frames: int) -> bool:
+        """Return whether to poll for this many frames. If so, `end` must follow."""
+        if self._frames:
             return False
         if self._sit_out:
             self._sit_out -= 1
@@ -59,19 +62,19 @@ class Poller:
             if perf_counter() < self._rest_ends:
                 return False
             self._rest_ends = 0.0
-        self._busy, self._looks, self._slice_ends = True, LOOKS, 0.0
+        self._frames, self._looks, self._slice_ends = frames, LOOKS, 0.0
         return True
 
     def spin(self, readable: Callable[[], object]) -> bool:
         """Look until there is something to read, or this turn's slice is over."""
         now = perf_counter()
         if not self._slice_ends:
-            self._slice_ends = now + self._slice
+            self._slice_ends = now + min(_SLICE + self._rivals_step * self._frames, _LONGEST_SLICE)
         while self._looks > 0 and now < self._slice_ends:
             self._looks -= 1
             _yield_cpu()
             before, now = now, perf_counter()
-            if now - before > self._lost_yield:
+            if now - before > _LOST_YIELD:
                 self._lose(now - before, now)
             if readable():
                 return True
@@ -84,15 +87,17 @@ class Poller:
         return self._looks > 0
 
     def end(self, *, hit: bool) -> None:
-        self._busy, self._looks = False, 0
+        frames, self._frames, self._looks = self._frames, 0, 0
         if hit:
             self._backoff >>= 1
-            self._saved += self._gain
+            self._saved += self._gain * frames
         else:
             self._sit_out = self._backoff
             self._backoff = min(2 * self._backoff + 1, _MOST_WAITS_SAT_OUT)
 
     def _lose(self, seconds: float, now: float) -> None:
+        if seconds <= _LOST_YIELD + self._rivals_step * self._frames:
+            return
         if self._saved >= _MOST_SAVED:
             self._saved, self._rest = _MOST_SAVED, 1
         # A longer stop is a pause of the whole process, which sleeping would not have helped.
