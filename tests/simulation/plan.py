@@ -207,12 +207,15 @@ class _Drawing:
         luck = self.luck
         favourites = ["all_reduce"] * 4 + ["barrier", "all_reduce"] * 4 * self.large
         method = luck.choice(methods or [*METHODS, "broadcast", *favourites])
+        size = self.length()
+        if method in ARRAY_CALLS and size > _PIECE:
+            poll = None  # once it has taken a block, a call cannot be cancelled without trace
         return Collective(
             next(self.serials),
             method,
             group,
             members,
-            size=self.length(),
+            size=size,
             root=luck.randrange(len(members)),
             op=luck.choice(["SUM", *OPERATORS]),
             form=luck.choice(FORMS[-2:] if self.longest > 2**16 else FORMS),
