@@ -1,11 +1,14 @@
 """The messages on the troubleshooting page are what these scenarios really produce."""
 
+import asyncio
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
 import trio
 
-from trio_collective import CollectiveErrorGroup, Reduce, causes, join_mesh
+from trio_collective import CollectiveErrorGroup, Reduce, causes, join_mesh, join_team
+from trio_collective._wire import hello
 from trio_collective.testing import FakeNetwork, open_cluster, simulated
 
 PAGE = Path(__file__).parents[1] / "docs/troubleshooting.md"
@@ -119,3 +122,52 @@ async def test_a_slow_start_gives_the_failed_dial(autojump_clock, caplog):
 async def test_stall_report_is_shown_as_it_is(autojump_clock, caplog):
     assert await rank_0s_message(stall) is None
     assert_shown(min(caplog.messages))
+
+
+async def test_another_version_is_shown_as_it_is(autojump_clock):
+    async def greet_as_version_1(stream):
+        await stream.receive_some()
+        await stream.send_all(hello.Greeting(1, False, bytes(hello.NONCE_SIZE)).encode())
+        await stream.receive_some()
+
+    async def join():
+        async with join_mesh("rank0:29400"):
+            pass
+
+    async with open_cluster(3) as cluster:
+        cluster.start(trio.serve_tcp, greet_as_version_1, 29400, ranks=[0])
+        cluster.start(join, ranks=[1])
+        await trio.sleep(5)
+        cluster.crash(0)
+        _, dialler = await cluster.outcomes()
+    assert_shown(causes(dialler.error)[0])
+
+
+async def test_no_quorum_is_shown_as_it_is(autojump_clock):
+    async def member(rank):
+        async with join_team(voters[rank], voters, timeout=10 + rank) as team:
+            await anext(team)
+
+    async with open_cluster(3) as cluster:
+        voters = [cluster.address(rank) for rank in range(3)]
+        for rank in 0, 1:
+            cluster.start(member, rank, ranks=[rank])
+        first, _ = await cluster.outcomes()
+    assert_shown(causes(first.error)[0])
+
+
+async def test_a_refused_object_is_shown_as_it_is(autojump_clock):
+    async def send_a_fraction(mesh, cluster, network):
+        await mesh.world.broadcast_object(Fraction(1, 3))
+
+    assert_shown(await rank_0s_message(send_a_fraction))
+
+
+def test_joining_under_asyncio_is_shown_as_it_is():
+    async def main():
+        async with join_mesh():
+            pass
+
+    with pytest.raises(RuntimeError) as refusal:
+        asyncio.run(main())
+    assert_shown(refusal.value)
