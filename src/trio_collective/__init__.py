@@ -1,4 +1,4 @@
-"""CPU collectives over a TCP mesh, with trio's structured concurrency."""
+"""CPU collectives over TCP and shared memory, with trio's structured concurrency."""
 
 from ._api.group import Group
 from ._api.mailbox import Mailbox, Message
