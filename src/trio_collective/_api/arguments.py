@@ -4,7 +4,7 @@ from collections import UserString
 from collections.abc import Iterable, Mapping, MappingView, Set
 from typing import Any
 
-from .._checks import as_int as as_int
+from .._checks import as_int
 from .._wire.base import Payload
 from .._wire.limits import MAX_NAME
 
