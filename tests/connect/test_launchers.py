@@ -140,8 +140,8 @@ def test_steps_of_neighbouring_jobs_have_ports_of_their_own_below_the_kernels():
 
 @pytest.mark.parametrize(
     "variables",
-    [PMI2, SRUN | MASTER, SRUN | MASTER | {"WORLD_SIZE": "10"}],
-    ids=["pmi2", "torch's address", "torch's size"],
+    [PMI2, SRUN | {"WORLD_SIZE": "10"}],
+    ids=["pmi2", "torch's size"],
 )
 def test_a_slurm_step_is_itself_whatever_else_its_script_exports(variables):
     assert place(variables) == place(SRUN)
@@ -156,6 +156,8 @@ def test_slurms_numbers_as_arguments_get_the_steps_address_and_identity():
 
 def test_an_address_that_is_set_goes_before_the_steps():
     assert place(SRUN | MEET).rendezvous == Address("node0", 29400)
+    launch = place(SRUN | MASTER)
+    assert (launch.master or launch.rendezvous, launch.job) == (Address("master", 29500), "42.0")
 
 
 @seeds(3)

@@ -102,8 +102,7 @@ def find_launch(
 def _with_meeting_place(
     launch: Launch, launcher: _Launcher | None, step: slurm.Step | None
 ) -> Launch:
-    # A script's MASTER_ADDR is for torch, and the same for all its steps: a step's own is better.
-    master = None if launcher is _SLURM else _find_master()
+    master = _find_master()
     if master is None and step is not None and (address := step.rendezvous()):
         return attrs.evolve(launch, rendezvous=address, job=launch.job or str(step))
     if master is None:
