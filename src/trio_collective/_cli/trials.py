@@ -90,6 +90,11 @@ async def _try_numbers(group: Group) -> None:
     _expect(
         "all_reduce(SUM) of floats", await group.all_reduce(me / 2, Reduce.SUM), sum(members) / 2
     )
+    at_root = await group.reduce(me, Reduce.SUM, root=last)
+    _expect("reduce", at_root, sum(members) if me == last else None)
+    _expect("scan", await group.scan(me, Reduce.SUM), sum(range(me + 1)))
+    share = await group.reduce_scatter([me + member for member in members], Reduce.MAX)
+    _expect("reduce_scatter", share, last + me)
 
 
 async def _try_arrays(group: Group, numpy: ModuleType) -> None:
@@ -99,6 +104,19 @@ async def _try_arrays(group: Group, numpy: ModuleType) -> None:
         total = await group.all_reduce(ramp + group.index, Reduce.SUM)
         expected = ramp * group.size + sum(range(group.size))
         _expect(f"all_reduce(SUM) of float64[{length}]", total.tolist(), expected.tolist())
+
+    me, members, root = group.index, range(group.size), group.size - 1
+    outgoing = numpy.array([[me, member] for member in members])
+    roots, everyones = [[root, member] for member in members], [[member, 0] for member in members]
+    incoming = [[member, me] for member in members]
+    for call, found, wanted in [
+        ("broadcast_array", await group.broadcast_array(outgoing, root=root), roots),
+        ("all_gather_array", await group.all_gather_array(outgoing[0]), everyones),
+        ("gather_array", await group.gather_array(outgoing[0]), None if me else everyones),
+        ("scatter_array", await group.scatter_array(outgoing, root=root), [root, me]),
+        ("all_to_all_array", await group.all_to_all_array(outgoing), incoming),
+    ]:
+        _expect(call, None if found is None else found.tolist(), wanted)
 
 
 async def _try_large_payload(group: Group) -> None:
