@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ..team import fuzzing
 from ..wire import golden, spec
 from ..wire.joining import register, table
 from .targets import ACTIVITIES
@@ -70,4 +71,5 @@ SEEDS = {
     "rendezvous": [*_rendezvous()],
     "frame": [*_frame()],
     "control": [*_control()],
+    "team": fuzzing.SEEDS,
 }

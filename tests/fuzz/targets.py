@@ -28,6 +28,7 @@ from trio_collective._wire.limits import WireError
 from trio_collective._wire.native import NativeFormat
 from trio_collective._wire.ts import TsFormat
 
+from ..team.fuzzing import team
 from ..wire import spec
 from ..wire.decoding import decode
 from ..wire.joining import join_with_script
@@ -190,4 +191,4 @@ def _meet(frames, body, wire, delay=0):
     _run(main)
 
 
-TARGETS = {"hello": hello, "rendezvous": rendezvous, "frame": frame, "control": control}
+TARGETS = {target.__name__: target for target in (hello, rendezvous, frame, control, team)}
