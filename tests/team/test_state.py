@@ -5,7 +5,7 @@ import fractions
 import pytest
 import trio
 
-from trio_collective import DecodeError, Pickle, Settings
+from trio_collective import DecodeError, NoQuorum, Pickle, Settings
 
 from .support import only_cause, open_crew
 
@@ -107,18 +107,36 @@ async def test_a_joiner_that_cannot_read_the_state_fails_alone(autojump_clock):
     assert errors == {0: None, 1: None}
 
 
-async def test_a_joiner_whose_meshes_never_form_leaves_the_others_time_to_work(autojump_clock):
+@pytest.mark.parametrize("limit", [50, 2000], ids=["for its offer", "for the state"])
+async def test_a_joiner_whose_max_payload_is_too_small_fails_alone(limit, autojump_clock):
     async with open_crew(2, 1) as crew:
-        crew.start(0, 1, body=idle, state=bytes(5000))
+        crew.start(0, 1, body=idle, state=bytes(10_000))
         await crew.together(0, 1)
-        crew.start(2, body=idle, settings=Settings(max_payload=1000), timeout=20)
-        await trio.sleep(25)
+        crew.start(2, body=idle, settings=Settings(max_payload=limit))
+        await trio.sleep(1)
+        await crew.together(0, 1)
+        crew.teams[0].request_stop()
+        errors = await crew.errors()
+    assert f"over max_payload ({limit})" in str(only_cause(errors.pop(2), DecodeError))
+    assert errors == {0: None, 1: None}
+
+
+async def test_a_joiner_whose_meshes_never_form_leaves_the_others_time_to_work(autojump_clock):
+    async with open_crew(2, 2) as crew:
+        crew.start(0, 1, state=0)
+        await crew.together(0, 1)
+        crew.start(2, timeout=60)
+        await trio.sleep(0.001)
+        # As behind a firewall that admits the team's own port alone.
+        crew.teams[2]._member.contacts.host_of = lambda life: "rank3"
+        await trio.sleep(70)
         await crew.together(0, 1, within=0.1)
         crew.teams[0].request_stop()
         errors = await crew.errors()
-    assert "max_payload" in "".join(errors.pop(2).exceptions[0].__notes__)
+    assert "did not form" in "".join(only_cause(errors.pop(2), NoQuorum).__notes__)
     assert errors == {0: None, 1: None}
     assert 2 < len(crew.generations[0]) < 15
+    assert crew.teams[0].state > 400  # of 700 ticks
 
 
 async def test_the_users_calls_are_numbered_as_in_any_mesh(autojump_clock):

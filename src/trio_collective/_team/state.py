@@ -6,7 +6,7 @@ from typing import Any, Final
 
 import attrs
 
-from .._api.arguments import as_payload
+from .._api.arguments import as_payload, check_size
 from .._api.mesh import Mesh
 from .._errors import CollectiveErrorGroup, DecodeError
 from .._settings import Settings
@@ -16,8 +16,8 @@ from .messages import MAX_MEMBERS, Life, check_lives
 
 #: A group of its own, so that the user's calls are numbered as in any other mesh.
 _GROUP: Final = "the team's hand-over"
-#: The generation and the count of a member's last save, and the save's digest.
-_STAMP: Final = struct.Struct("<QQ32s")
+#: The generation and the count of a member's last save, and the save's length and digest.
+_STAMP: Final = struct.Struct("<QQQ32s")
 
 
 @attrs.frozen
@@ -62,11 +62,15 @@ class State:
             (self._encoded, self._saves, self.roster) if held else (self._initial, 0, Roster())
         )
         everyone = mesh.group(_GROUP, range(mesh.size))
-        stamp = _STAMP.pack(held, saves, hashlib.sha256(encoded).digest())
-        offers = await everyone.all_gather(stamp + records.dumps(roster))
+        stamp = _STAMP.pack(held, saves, len(encoded), hashlib.sha256(encoded).digest())
+        own_offer = stamp + records.dumps(roster)
+        self._check_fits(len(own_offer), mesh.rank)
+        offers = await everyone.all_gather(own_offer)
         stamps = [_STAMP.unpack_from(offer.ljust(_STAMP.size)) for offer in offers]
         source = max(range(mesh.size), key=lambda rank: stamps[rank][:2])
-        lags = [digest != stamps[source][2] for _, _, digest in stamps]
+        _, _, length, newest = stamps[source]
+        self._check_fits(length, source)
+        lags = [digest != newest for *_, digest in stamps]
         if any(lags):
             shares = [encoded if lagging else b"" for lagging in lags]
             share = await everyone.scatter(shares if mesh.rank == source else None, root=source)
@@ -77,6 +81,12 @@ class State:
         except Exception as error:
             raise Undecodable(source, error) from None
         self._encoded, self.value, self._saves, self.roster = encoded, value, 0, roster
+
+    def _check_fits(self, length: int, source: int) -> None:
+        try:
+            check_size(length, self._settings.max_payload)
+        except ValueError as error:
+            raise Undecodable(source, error) from None
 
 
 async def wait_until_all_hold_it(mesh: Mesh) -> None:
