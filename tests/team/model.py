@@ -98,6 +98,7 @@ class Model:
     def leave(self, address):
         self.running[address].asked_to_leave = True
         self._after(0, self._react, self.running[address])
+        self._after(LINGER, self._stop_waiting_for_mesh, self.running[address])
 
     def request_stop(self, address):
         self.running[address].agreement.update(stopping=True)
@@ -240,6 +241,13 @@ class Model:
             self._after(LINGER, self._stop_lingering, process)
         elif process.alive:
             self._end(process)
+
+    def _stop_waiting_for_mesh(self, process):
+        if process.alive and process.owes_generation:
+            if process.agreement.awaited() or process.mesh is not None:
+                self._after(LINGER, self._stop_waiting_for_mesh, process)
+            else:
+                self._end(process)
 
     def _take_part(self, process):
         agreement, status = process.agreement, process.agreement.status

@@ -6,7 +6,7 @@ from unittest import mock
 
 import trio
 
-from trio_collective import Reduce, Settings, join_team
+from trio_collective import NoQuorum, Reduce, Settings, join_team
 from trio_collective._team import member
 from trio_collective._team.agreement import Agreement
 from trio_collective.testing import FakeNetwork, open_cluster, simulated
@@ -72,6 +72,10 @@ class Stack:
                 async for generation in team:
                     async with generation as mesh:
                         await self._work(address, process, generation, mesh)
+        except* NoQuorum:
+            # There is no timeout, so this is a leaver that has stopped waiting for a mesh.
+            if not process.team._member._asked_to_leave:
+                raise
         finally:
             if self.running.get(address) is process:
                 del self.running[address]

@@ -1,5 +1,7 @@
 """What ends a generation, a member's loop and the team, and what comes out of each block."""
 
+import contextlib
+import dataclasses
 import itertools
 import signal
 import sys
@@ -59,6 +61,41 @@ async def test_a_stop_outlasts_the_member_that_asked_and_ends_a_waiting_joiner(a
         crew.cluster.crash(0)
         assert await crew.errors(within=0.1) == dict.fromkeys([1, 2, 3])
     assert (len(crew.generations[1]), len(crew.generations[3])) == (1, 0)
+
+
+@pytest.mark.parametrize("how", ["exits", "is cancelled"])
+async def test_a_stop_is_heard_though_it_is_a_members_last_act(how, autojump_clock):
+    async def main():
+        with trio.move_on_after(1 if how == "is cancelled" else 9), contextlib.suppress(SystemExit):
+            async with crew.join(0) as team:
+                try:
+                    async with await anext(team):
+                        await trio.sleep(2)
+                        sys.exit()
+                finally:
+                    team.request_stop()
+
+    async with open_crew(3) as crew:
+        crew.cluster.start(main, ranks=[0])
+        crew.start(1, 2)
+        assert await crew.errors(within=3) == dict.fromkeys(range(3))
+
+
+async def test_a_cancelled_member_may_still_leave_under_a_shield(autojump_clock):
+    async def main():
+        with trio.move_on_after(1):
+            async with crew.join(0) as team:
+                with trio.CancelScope(shield=True):
+                    async for generation in team:
+                        async with generation:
+                            await trio.sleep(2)
+                            team.leave()
+
+    async with open_crew(2) as crew:
+        crew.cluster.start(main, ranks=[0])
+        crew.start(1, body=lambda team, mesh: mesh.wait_stop_requested())
+        await crew.together(1, within=3)
+        await crew.stop(1)
 
 
 async def test_a_stop_from_a_minority_ends_the_team_once_it_is_heard(autojump_clock):
@@ -141,6 +178,36 @@ async def test_a_leaver_that_is_cut_off_goes_all_the_same(autojump_clock, caplog
         assert await crew.errors(within=1) == dict.fromkeys(range(3))
 
 
+async def test_a_leaver_does_not_wait_for_a_member_of_a_later_founding(autojump_clock, caplog):
+    async with open_crew(1, 2) as crew:
+        crew.start(0, 1, 2)
+        await crew.together(0, 1, 2)
+        crew.network.partition(0, 2)
+        crew.restart(0)
+        await crew.together(0, 1)
+        crew.teams[2].leave()
+        await trio.sleep(20)
+        assert "rank2:29400 leaves without" in caplog.text
+        await crew.stop(0)
+
+
+async def test_a_leaver_does_not_wait_for_a_mesh_that_has_no_quorum(autojump_clock):
+    async def main():
+        async with crew.join(0) as team:
+            generation = await anext(team)
+            crew.cluster.crash(1)
+            crew.cluster.crash(2)
+            team.leave()
+            async with generation:
+                pytest.fail("a generation began")
+
+    async with open_crew(3) as crew:
+        crew.cluster.start(main, ranks=[0])
+        crew.start(1, 2)
+        cause = only_cause((await crew.errors(within=11))[0], NoQuorum)
+    assert "asked to leave" in cause.__notes__[0]
+
+
 @pytest.mark.parametrize("delay", [0, 1], ids=["during the hand-over", "later"])
 async def test_an_exception_is_its_members_own_and_ends_the_team(delay, autojump_clock):
     bug = KeyError("a bug")
@@ -173,6 +240,23 @@ async def test_an_exception_reaches_those_that_were_not_in_its_mesh(autojump_clo
         crew.start(1)
         errors = await crew.errors(within=6)
     assert "KeyError: 'a bug'" in str(only_cause(errors[1], PeerFailed))
+
+
+async def test_an_exception_that_is_frozen_comes_out_as_itself(autojump_clock):
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        pass
+
+    async def main():
+        try:
+            async with crew.join(0) as team, await anext(team):
+                raise Frozen
+        except Frozen:
+            return "caught"
+
+    async with open_crew(1) as crew:
+        crew.cluster.start(main)
+        assert [outcome.value for outcome in await crew.cluster.outcomes()] == ["caught"]
 
 
 async def desync(team, mesh):
@@ -210,6 +294,35 @@ async def test_an_exit_or_a_timeout_is_a_loss(body, kind, autojump_clock):
         crew.teams[1].request_stop()
         errors = await crew.errors()
     assert [type(error) for error in errors.values()] == [kind, type(None), type(None)]
+
+
+class Quit(SystemExit):
+    pass
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        Quit(),
+        BaseExceptionGroup("a nursery's", [KeyboardInterrupt()]),
+        BaseExceptionGroup("a nursery's", [Quit()]),
+        BaseExceptionGroup("a nursery's", [SystemExit(), KeyboardInterrupt()]),
+    ],
+    ids=repr,
+)
+async def test_an_interruption_is_a_loss_under_any_name(error, autojump_clock):
+    async def main():
+        with pytest.raises(type(error)) as caught:
+            async with crew.join(0) as team, await anext(team):
+                raise error
+        assert caught.value is error
+        assert error.__context__ is None
+
+    async with open_crew(3) as crew:
+        crew.cluster.start(main, ranks=[0])
+        crew.start(1, 2)
+        await crew.together(1, 2)
+        await crew.stop(1)
 
 
 @pytest.mark.parametrize("how", ["cancelled", "raises between generations"])
@@ -253,6 +366,23 @@ async def test_generations_that_keep_failing_back_off(autojump_clock):
     gaps = [later - earlier for earlier, later in itertools.pairwise(began)]
     assert gaps == sorted(gaps, key=lambda gap: round(gap, 6))
     assert gaps[0] < 0.01 and 2 <= gaps[-1] < 2.1
+
+
+async def test_a_pause_is_not_begun_again_by_a_wait_that_was_cancelled(autojump_clock):
+    async def main():
+        async with crew.join(0) as team:
+            for _ in range(10):
+                generation = None
+                while generation is None:
+                    with trio.move_on_after(0.5):
+                        generation = await anext(team)
+                with trio.move_on_after(0.1):
+                    async with generation:
+                        await trio.sleep_forever()
+
+    async with open_crew(1) as crew:
+        crew.cluster.start(main)
+        assert await crew.errors() == {0: None}
 
 
 async def test_waiting_may_be_cancelled_or_time_out_and_be_taken_up_again(autojump_clock):

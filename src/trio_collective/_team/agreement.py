@@ -116,7 +116,9 @@ class Agreement:
         """Those of this member's generation that are heard, and have yet to come out of it."""
         members = self._members()
         heard = [self.heard[life] for life in members if life in self.heard]
-        return [one.life for one in heard if self._life in members and not self._is_voting(one)]
+        # One that has turned to another founding will never come.
+        coming = [one for one in heard if one.founding in ("", self.status.founding)]
+        return [one.life for one in coming if self._life in members and not self._is_voting(one)]
 
     def ports(self) -> list[int] | None:
         """Where the plan's members listen for its mesh, once all have come to it."""
@@ -144,6 +146,15 @@ class Agreement:
         if me.is_over:
             return all(other.is_over for other in self.heard.values() if self._is_mine(other))
         return me.leaving and me.phase == WAITING and self._others_know_of_leaving()
+
+    def others_know_of_ending(self) -> bool:
+        """Whether this member's stop request or failure, if it has one, would outlast it."""
+        me = self.status
+        return not (me.stopping or me.failure) or all(
+            other.is_over or (other.stopping and not me.failure)
+            for other in self.heard.values()
+            if self._is_mine(other)
+        )
 
     def _others_know_of_leaving(self) -> bool:
         me, members = self.status, self._members()

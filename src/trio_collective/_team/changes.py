@@ -6,6 +6,7 @@ from typing import Final
 
 import attrs
 
+from .._engine.outcome import is_cancelled, lone_error, without
 from .._errors import Abandoned, CollectiveError, PeerClosed, PeerFailed, PeerLost, TransportError
 from .._text import printable
 from .messages import Life, Plan, address_of
@@ -31,6 +32,21 @@ def loss_in(cause: CollectiveError) -> str | None:
         case Abandoned():
             return "it abandoned a call"
     return None
+
+
+def interruption_in_disguise(error: BaseException) -> BaseException | None:
+    """`error`, less any cancellations, if it is an exit whose type's name would not say so.
+
+    The name is all that `loss_in` has, and a subclass or a group of several has another.
+    """
+    own = without(error, is_cancelled)
+    if own is None or without(own, _is_exit) is not None:
+        return None
+    return None if type(lone_error(own)).__name__ in _INTERRUPTIONS else own
+
+
+def _is_exit(error: BaseException) -> bool:
+    return isinstance(error, KeyboardInterrupt | SystemExit)
 
 
 @attrs.frozen

@@ -6,11 +6,10 @@ writes nothing after its introduction, so the kernel's keepalive always covers w
 """
 
 import contextlib
-import logging
 import math
 import struct
-from collections.abc import Callable, Iterator
-from typing import Any, Final
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, Final, TypeVar
 
 import attrs
 import trio
@@ -26,6 +25,7 @@ from .._text import printable
 from .._wire import records
 from .._wire.limits import WireError
 from .agreement import Agreement
+from .changes import logger
 from .messages import (
     MAX_CONTACTS,
     MAX_MESSAGE,
@@ -37,7 +37,7 @@ from .messages import (
     read_status,
 )
 
-logger: Final = logging.getLogger("trio_collective")
+T = TypeVar("T")
 
 #: Seconds that the other side has for each answer in a handshake.
 HANDSHAKE_TIME: Final = 10.0
@@ -82,7 +82,9 @@ class Contacts:
     """Keeps what an agreement hears up to date, calling `changed` each time, and sends its status.
 
     Nothing that another side sends raises here. It goes into `notes`, and into `disputes` if that
-    side has shown that it is a member which this one cannot work with.
+    side is a voter which this member cannot work with.
+
+    Like a mesh's, these tasks outlive a cancelled block, to say its last words. `stop` ends them.
     """
 
     def __init__(
@@ -97,21 +99,44 @@ class Contacts:
         self._agreement, self._heard, self._changed = agreement, agreement.heard, changed
         #: The latest trouble with each address or caller.
         self.notes: dict[str, str] = {}
-        #: By the same keys: since when the two have disagreed, and on what.
+        #: By voter: since when it and this member have disagreed, and on what.
         self.disputes: dict[str, tuple[float, str]] = {}
+        self._logged: set[str] = set()
         self._status = Status(own.life)
         self._encoded: bytes | None = None
         self._listeners: dict[_Listener, None] = {}
         self._contacts: dict[str, _Contact] = {}
-        self._handshakes: dict[object, trio.CancelScope] = {}
-        self._callers: dict[object, trio.CancelScope] = {}
+        self._handshakes: dict[Conversation, trio.CancelScope] = {}
+        self._callers: dict[Life, trio.CancelScope] = {}
         self._nursery: trio.Nursery
+        self._tasks: set[trio.CancelScope] = set()
+        self._is_stopped = False
 
     def start(self, nursery: trio.Nursery, sock: trio.socket.SocketType) -> None:
         self._nursery = nursery
-        nursery.start_soon(self._accept, sock, name="team: accept")
+        self._spawn("accept", self._accept, sock)
         for voter in self._own.voters:
             self._contact(voter)
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        for scope in self._tasks:
+            scope.cancel()
+
+    def _spawn(self, name: str, task: Callable[[T], Awaitable[None]], argument: T) -> None:
+        @trio.lowlevel.enable_ki_protection
+        async def run() -> None:
+            with trio.CancelScope(shield=True) as scope:
+                self._tasks.add(scope)
+                # It runs even so, since it may have a socket to close.
+                if self._is_stopped:
+                    scope.cancel()
+                try:
+                    await task(argument)
+                finally:
+                    self._tasks.remove(scope)
+
+        self._nursery.start_soon(run, name=f"team: {name}")
 
     def publish(self) -> None:
         if self._status is self._agreement.status:
@@ -134,7 +159,7 @@ class Contacts:
         is_new = address not in self._contacts and address != address_of(self._own.life)
         if is_new and len(self._contacts) < MAX_CONTACTS:
             contact = self._contacts[address] = _Contact(parse_address(address, "an address"))
-            self._nursery.start_soon(self._keep_dialling, contact, name=f"team: hear {address}")
+            self._spawn(f"hear {address}", self._keep_dialling, contact)
         return self._contacts.get(address)
 
     def _is_wanted(self, contact: _Contact) -> bool:
@@ -145,7 +170,6 @@ class Contacts:
             or any(address in map(address_of, status.reach) for status in self._heard.values())
         )
 
-    @trio.lowlevel.enable_ki_protection
     async def _keep_dialling(self, contact: _Contact) -> None:
         pause = _FIRST_PAUSE
         while self._is_wanted(contact):
@@ -159,6 +183,16 @@ class Contacts:
                 await trio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
         del self._contacts[str(contact.address)]
+        self._fill_vacancy()
+
+    def _fill_vacancy(self) -> None:
+        """Take up those that called, or were named, when there was no room."""
+        for life in reversed(self._callers):
+            if address_of(life) not in self._contacts:
+                self._call_back(life)
+        for status in self._heard.values():
+            for life in status.reach:
+                self._contact(address_of(life))
 
     async def _dial(self, contact: _Contact) -> bool:
         """Try each of the host's addresses once, and hear the first member to answer to its end."""
@@ -234,7 +268,6 @@ class Contacts:
 
     # Being heard
 
-    @trio.lowlevel.enable_ki_protection
     async def _accept(self, sock: trio.socket.SocketType) -> None:
         listener = trio.SocketListener(sock)
         while True:
@@ -245,9 +278,8 @@ class Contacts:
                 self._note("accept", f"this member could not accept a connection: {error}")
                 await trio.sleep(_LONGEST_PAUSE)
             else:
-                self._nursery.start_soon(self._receive_caller, stream, name="team: be heard")
+                self._spawn("be heard", self._receive_caller, stream)
 
-    @trio.lowlevel.enable_ki_protection
     async def _receive_caller(self, stream: trio.SocketStream) -> None:
         guard(stream, self._settings.liveness)
         conversation = Conversation(stream, "a caller")
@@ -338,16 +370,18 @@ class Contacts:
 
     def _dispute(self, key: str, reason: str) -> None:
         self._note(key, reason)
-        if key not in self.disputes and len(self.disputes) < MAX_CONTACTS:
-            if all(reason != known for _, known in self.disputes.values()):
-                logger.warning("%s: %s", address_of(self._own.life), printable(reason))
+        if reason not in self._logged and len(self._logged) < MAX_CONTACTS:
+            self._logged.add(reason)
+            logger.warning("%s: %s", address_of(self._own.life), printable(reason))
+        # A founding needs nobody else, so nobody else may end one.
+        if key in self._own.voters and key not in self.disputes:
             self.disputes[key] = (trio.current_time(), reason)
             self._changed()
 
 
 @contextlib.contextmanager
 def _one_of(
-    scopes: dict[object, trio.CancelScope], key: object, scope: trio.CancelScope, most: int
+    scopes: dict[T, trio.CancelScope], key: T, scope: trio.CancelScope, most: int
 ) -> Iterator[None]:
     """Be among at most `most`, at the cost of one with the same key, or else of the oldest."""
     if key in scopes or len(scopes) >= most:

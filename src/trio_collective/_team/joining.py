@@ -24,6 +24,7 @@ from .._connect.listener import listen_at, listen_everywhere, require_trio
 from .._connect.tls import load_tls
 from .._connect.variables import complete_settings
 from .._engine.interrupts import protected_context
+from .._engine.outcome import raise_unchanged
 from .._settings import Settings, Wire
 from .changes import logger
 from .member import Member, Options
@@ -94,19 +95,19 @@ async def join_team(
                         yield Team(member)
                     except BaseException as error:
                         escaped = error
-                    await member.finish(normally=escaped is None)
-                    nursery.cancel_scope.cancel()
+                    try:
+                        await member.finish(normally=escaped is None)
+                    finally:
+                        member.contacts.stop()
             except BaseExceptionGroup as group:
                 # The user's error goes before a cancellation, which is delivered again.
                 if escaped is None or group.split(trio.Cancelled)[1] is not None:
                     escaped = _unwrapped(group)
     if escaped is not None:
-        context = escaped.__context__
         try:
-            raise escaped
+            raise_unchanged(escaped)
         finally:
-            escaped.__context__ = context
-            del escaped, context
+            del escaped
 
 
 def _unwrapped(group: BaseExceptionGroup[BaseException]) -> BaseException:

@@ -21,6 +21,7 @@ from .._connect.address import Address, Bind
 from .._connect.listener import listen_at
 from .._connect.tls import Contexts
 from .._engine.interrupts import protected_context
+from .._engine.outcome import raise_unchanged
 from .._errors import (
     CollectiveError,
     CollectiveErrorGroup,
@@ -33,14 +34,16 @@ from .._open import open_listening
 from .._settings import Settings
 from .._text import printable
 from .agreement import Agreement
-from .changes import LEFT, Change, logger, loss_in
+from .changes import LEFT, Change, interruption_in_disguise, logger, loss_in
 from .contacts import Contacts
 from .messages import INSIDE, OUTSIDE, WAITING, Introduction, Plan, address_of
 from .state import Roster, State, Undecodable, wait_until_all_hold_it
 
 #: Seconds for which one that goes waits for the others to know, unless a member is still busy.
 LINGER: Final = 10.0
-#: Seconds in which a newcomer may find a team that works, after meeting a member that disagrees.
+#: Seconds for which even one that is cancelled waits, to pass on a stop request or a failure.
+_LAST_WORDS: Final = 1.0
+#: Seconds in which a newcomer may find a team that works, after meeting a voter that disagrees.
 _DISPUTE_TIME: Final = 1.0
 #: A mesh has `liveness` in which to form, within these bounds.
 _FORMING_TIME: Final = (5.0, 30.0)
@@ -76,8 +79,8 @@ class Member:
         self._listener: trio.socket.SocketType | None = None
         self._owes_generation = self._has_left = self._is_closed = False
         self._failure_was_raised = False
-        self._backoff = self._next_backoff = 0.0
-        self._rest_until = -math.inf
+        self._backoff = 0.0
+        self._pause_until = self._rest_until = -math.inf
         self._last_trouble: str | None = None
 
     # From any thread
@@ -167,7 +170,7 @@ class Member:
     async def _await_invitation(self, deadline: float) -> bool:
         agreement = self._agreement
         if agreement.status.phase == OUTSIDE and not agreement.status.is_over:
-            await trio.sleep_until(min(trio.current_time() + self._backoff, deadline))
+            await trio.sleep_until(min(self._pause_until, deadline))
             if self._listener is None:
                 self._listener = await listen_at(self._options.meshes)
             resting = trio.current_time() < self._rest_until
@@ -185,7 +188,7 @@ class Member:
             now, status = trio.current_time(), agreement.status
             if patient:
                 linger_until = now + LINGER
-            patient = not status.leaving or bool(agreement.awaited())
+            patient = not self._asked_to_leave or bool(agreement.awaited())
             if status.leaving and now >= min(deadline, linger_until):
                 logger.warning("%s leaves without the others' knowing", address_of(self.life))
                 return False
@@ -193,6 +196,8 @@ class Member:
                 raise self._no_quorum()
             if status.phase == INSIDE:
                 return True
+            if now >= linger_until:
+                raise self._no_quorum("this member was asked to leave, and so waits no longer")
             if status.resting and now >= self._rest_until:
                 self._become(resting=False)
                 continue
@@ -264,7 +269,9 @@ class Member:
     @protected_context
     async def _open(self, plan: Plan, deadline: float) -> AsyncIterator[Mesh | None]:
         """One try at a plan's mesh, which absorbs losses. Gives None if no body is to run."""
-        mesh, began, ended_well, refusal = None, False, False, None
+        mesh, began, ended_well = None, False, False
+        # What this member alone raises, once the mesh has told the others that it is lost.
+        own: BaseException | None = None
         is_new, since = self._agreement.status.held < plan.floor, trio.current_time()
         try:
             with trio.CancelScope() as scope:
@@ -273,16 +280,21 @@ class Member:
                 async with self._form(plan, await self._addresses(plan, scope, deadline)) as mesh:
                     # From here on the mesh itself reports whoever goes, and for what cause.
                     self._forming, scope.deadline = None, deadline
-                    refusal = await self._take_state(mesh)
-                    if refusal is not None:
+                    own = await self._take_state(mesh)
+                    if own is not None:
                         scope.cancel()
                     await _lift_deadline(scope)
                     if not plan.passing:
                         began, since = True, trio.current_time()
-                        yield mesh
+                        try:
+                            yield mesh
+                        except BaseException as error:
+                            if (own := interruption_in_disguise(error)) is None:
+                                raise
+                            raise SystemExit from None
                 ended_well = True
         except BaseException as error:
-            if not self._absorbs(error, plan, mesh, began):
+            if not self._absorbs(error, plan, mesh, began) and not (began and own is not None):
                 raise
         finally:
             self._forming = self.stop_mesh = None
@@ -290,8 +302,8 @@ class Member:
             self._pace(ended_well, began, is_new, trio.current_time() - since)
             finished = began and ended_well and mesh is not None and not mesh.stop_requested
             self._become(phase=OUTSIDE, finished=finished)
-        if refusal is not None:
-            raise refusal
+        if own is not None:
+            raise_unchanged(own)
         if not began:
             yield None
 
@@ -349,22 +361,29 @@ class Member:
     def _pace(self, ended_well: bool, began: bool, is_new: bool, seconds: float) -> None:
         """The first failure is answered at once. Each that soon follows doubles the pause."""
         if ended_well or (began and seconds >= _STEADY):
-            self._next_backoff = 0
-        self._backoff = self._next_backoff
+            self._backoff = 0
+        now, pause = trio.current_time(), self._backoff
+        self._pause_until = now + pause
         if not ended_well:
-            self._next_backoff = min(2 * self._backoff or _FIRST_BACKOFF, _LONGEST_BACKOFF)
+            self._backoff = min(2 * pause or _FIRST_BACKOFF, _LONGEST_BACKOFF)
         # The fault may be this newcomer's, such as a firewall, and must not stall the others.
-        if is_new and not (began or ended_well) and (self._backoff or seconds >= _STEADY):
-            self._rest_until = trio.current_time() + 2 * seconds + 10 * self._backoff
+        if is_new and not (began or ended_well) and (pause or seconds >= _STEADY):
+            self._rest_until = now + 2 * seconds + 10 * pause
 
     # The end
 
     @trio.lowlevel.enable_ki_protection
     async def finish(self, *, normally: bool) -> None:
         """Leave, unless by an exception. If the team is over, stay until the others know."""
-        if normally:
-            self._asked_to_leave = True
-            await self.next_generation()
+        try:
+            if normally:
+                self._asked_to_leave = True
+                await self.next_generation()
+        finally:
+            self._react()
+            with trio.CancelScope(deadline=trio.current_time() + _LAST_WORDS, shield=True):
+                while not self._agreement.others_know_of_ending():
+                    await self._sleepers.park()
         with trio.move_on_after(LINGER):
             while self._agreement.status.is_over and not self._agreement.may_go():
                 await self._sleepers.park()

@@ -115,8 +115,9 @@ class Team:
 
         Raises:
             CollectiveErrorGroup: with `NoQuorum`, if none is agreed within `timeout`; with
-                `HandshakeError`, if this member disagrees with the only ones that it finds; or
+                `HandshakeError`, if this member disagrees with a voter and finds no team; or
                 with the cause that ended the team.
+            OSError: if there is no port for the next mesh to listen on.
             RuntimeError: if the last generation's block was never entered, or has not ended.
         """
         self._member.check_open()
