@@ -14,6 +14,7 @@ SIGTERM takes this member out of the team. SIGINT ends the whole team.
 """
 
 import contextlib
+import functools
 import logging
 import signal
 import sys
@@ -94,24 +95,27 @@ class Service:
 
 async def obey(signals: AsyncIterator[int], team: Any) -> None:
     async for number in signals:
-        if number == signal.SIGTERM:
-            team.leave()
-        else:
+        if number == signal.SIGINT:
             team.request_stop()
+        team.leave()  # A stop alone would wait for a quorum.
 
 
 async def main(address: str, client_port: int, voters: list[str]) -> None:
     service = Service()
-    host = address.rpartition(":")[0].strip("[]")
+    # A pod's own name may still resolve to its last address, so it listens on every interface.
+    host = "127.0.0.1" if address.startswith(("127.", "localhost:")) else None
+    serve = functools.partial(trio.serve_tcp, service.answer, client_port, host=host)
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with join_team(address, voters, state={}) as team, trio.open_nursery() as always:
             always.start_soon(obey, signals, team)
-            clients = None
+            is_serving = False
             async for generation in team:
                 async with generation as mesh, trio.open_nursery() as workers:
-                    if clients is None:  # Only now, so that an open port means that it is ready.
-                        clients = await trio.open_tcp_listeners(client_port, host=host)
-                        always.start_soon(trio.serve_listeners, service.answer, clients)
+                    if not is_serving:
+                        # Only now, so that an open port means that this member is ready. And not
+                        # in this task, where an error in opening it would end the whole team.
+                        always.start_soon(serve)
+                        is_serving = True
                     workers.start_soon(service.work, mesh)
                     await service.replicate(team, mesh)
                     workers.cancel_scope.cancel()

@@ -110,6 +110,35 @@ async def test_a_client_cannot_upset_a_member(autojump_clock):
         cluster.signal(0, signal.SIGTERM)
 
 
+async def test_a_member_that_cannot_open_its_port_fails_alone(autojump_clock):
+    async def blocked(*arguments):
+        [taken] = await trio.open_tcp_listeners(CLIENT_PORT, host="0.0.0.0")
+        async with taken:
+            await job_service.main(*arguments)
+
+    async with open_cluster(2) as cluster:
+        voters, door = [cluster.address(0)], ("rank0", CLIENT_PORT)
+        cluster.start(job_service.main, voters[0], CLIENT_PORT, voters, ranks=[0])
+        await trio.sleep(1)
+        assert await ask(door, "hello") == "accepted"
+        cluster.start(blocked, cluster.address(1), CLIENT_PORT, voters, ranks=[1])
+        await trio.sleep(1)
+        assert await ask(door, "hello") == "done HELLO"
+        cluster.signal(0, signal.SIGTERM)
+        first, second = await cluster.outcomes()
+    assert first.error is None
+    assert second.error.subgroup(OSError)
+
+
+async def test_ctrl_c_ends_a_member_that_waits_for_the_other_voters(autojump_clock):
+    async with open_cluster(2) as cluster:
+        voters = [cluster.address(0), cluster.address(1)]
+        cluster.start(job_service.main, voters[0], CLIENT_PORT, voters, ranks=[0])
+        await trio.sleep(1)
+        cluster.signal(0, signal.SIGINT)
+        assert [outcome.error for outcome in await cluster.outcomes()] == [None]
+
+
 @linux_only
 @pytest.mark.long
 async def test_real_processes_are_killed_restarted_and_scaled_under_load():
