@@ -1,7 +1,9 @@
 """A team's own connections: who gets in, what strays can do, and the limits."""
 
 import random
+import re
 
+import attrs
 import pytest
 import trio
 import trustme
@@ -19,10 +21,12 @@ from trio_collective._team.messages import (
     Status,
     read_status,
 )
+from trio_collective._team.state import Roster
 from trio_collective._wire import records
 from trio_collective._wire.limits import WireError
 
 from ..fuzz.mutation import mutate_lines
+from ..wire.test_documents import table
 from . import fuzzing
 from .script import answer_once, framed
 from .support import only_cause, open_crew
@@ -74,6 +78,31 @@ async def test_a_joiner_that_disagrees_fails_alone(options, reason, autojump_clo
     assert reason in str(only_cause(errors.pop(2), HandshakeError))
     assert errors == {0: None, 1: None}
     assert sum(record.message.startswith("rank0:29400: ") for record in caplog.records) <= 1
+
+
+async def test_a_caller_from_another_team_does_not_end_a_founding(autojump_clock):
+    async with open_crew(2, 1) as crew:
+        crew.start(0)
+        crew.start(2, name="other")
+        await trio.sleep(5)
+        crew.start(1)
+        await crew.together(0, 1)
+        crew.teams[0].request_stop()
+        assert [host for host, error in (await crew.errors()).items() if error] == [2]
+
+
+async def test_a_caller_for_whom_there_was_no_room_is_heard_once_there_is(
+    autojump_clock, monkeypatch
+):
+    async with open_crew(1, 2) as crew:
+        crew.start(0, 1, body=idle)
+        await crew.together(0, 1)
+        monkeypatch.setattr(contacts, "MAX_CONTACTS", 1)
+        crew.start(2, body=idle)
+        await trio.sleep(1)
+        crew.cluster.crash(1)
+        await crew.together(0, 2)
+        await crew.stop(0)
 
 
 async def test_a_restarted_member_is_not_kept_out_by_one_that_disagrees(autojump_clock):
@@ -190,6 +219,19 @@ def test_a_status_that_breaks_a_rule_is_refused(fields):
     assert read_status(records.dumps(Status(ME)), ME) == Status(ME)
     with pytest.raises(WireError):
         read_status(records.dumps(Status(**{"life": ME} | fields)), ME)
+
+
+def test_every_record_is_specified_with_its_keys():
+    documented = {
+        name.strip("`"): re.findall(r"`(.+?)`", keys)
+        for name, keys in table("wire.md", "Team record")
+    }
+    assert documented == {
+        cls.__name__: [
+            field.name + "?" * (field.default is not attrs.NOTHING) for field in attrs.fields(cls)
+        ]
+        for cls in (Introduction, Status, Plan, Roster)
+    }
 
 
 def test_a_full_team_admits_nobody_and_does_not_stop_for_them():
