@@ -11,7 +11,7 @@ from ._api.mailbox import Message, T
 from ._codecs import Codec
 from ._connect import listener
 from ._driver.awaiting import AsyncBlock, run_errand, run_job
-from ._driver.facade import BaseGroup, BaseMailbox, BaseMesh
+from ._driver.facade import BaseGroup, BaseMailbox, BaseMesh, take_parameters
 from ._driver.jobs import Job
 from ._driver.listeners import BaseListener, Errand, opener_with
 from ._settings import Settings
@@ -145,7 +145,6 @@ class Listener(BaseListener):
 
 
 def _joining(opener: Callable[_P, Any]) -> Callable[_P, AbstractAsyncContextManager[Mesh, None]]:
-    @functools.wraps(opener, assigned=("__name__", "__qualname__"))
     def join(*args: _P.args, **kwargs: _P.kwargs) -> AbstractAsyncContextManager[Mesh, None]:
         """`trio_collective.join_mesh`, with the same arguments, for asyncio's `async with`.
 
@@ -155,6 +154,7 @@ def _joining(opener: Callable[_P, Any]) -> Callable[_P, AbstractAsyncContextMana
         """
         return AsyncBlock(lambda: opener(*args, **kwargs), Mesh)
 
+    take_parameters(join, opener)
     return join
 
 

@@ -18,7 +18,7 @@ from ._checks import as_seconds
 from ._codecs import Codec
 from ._connect import listener
 from ._driver import Driver
-from ._driver.facade import BaseGroup, BaseMailbox, BaseMesh
+from ._driver.facade import BaseGroup, BaseMailbox, BaseMesh, take_parameters
 from ._driver.jobs import Job
 from ._driver.listeners import BaseListener, Errand, opener_with
 from ._errors import CollectiveErrorGroup
@@ -254,7 +254,6 @@ class Listener(BaseListener):
 
 
 def _joining(opener: Callable[_P, Any]) -> Callable[_P, Mesh]:
-    @functools.wraps(opener, assigned=("__name__", "__qualname__"))
     def join(*args: _P.args, **kwargs: _P.kwargs) -> Mesh:
         """Join now, as `trio_collective.join_mesh` does on entry, with the same arguments.
 
@@ -262,8 +261,9 @@ def _joining(opener: Callable[_P, Any]) -> Callable[_P, Mesh]:
             ValueError: if neither the arguments nor a launcher give the rank, size and address.
             CollectiveErrorGroup: if the mesh is not formed within `timeout` seconds.
         """
-        return Mesh(Driver.open(lambda: opener(*args, **kwargs)))
+        return Driver(lambda: opener(*args, **kwargs)).open(Mesh)
 
+    take_parameters(join, opener)
     return join
 
 
@@ -285,4 +285,4 @@ def open_mesh(
     Raises:
         CollectiveErrorGroup: if the mesh is not formed within `timeout` seconds.
     """
-    return Mesh(Driver.open(opener_with(rank, listener, addresses, timeout, settings)))
+    return Driver(opener_with(rank, listener, addresses, timeout, settings)).open(Mesh)

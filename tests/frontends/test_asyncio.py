@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import threading
 
 import pytest
 import trio
@@ -11,7 +12,7 @@ from trio_collective import Abandoned, CollectiveErrorGroup, PeerFailed, Reduce,
 from trio_collective.asyncio import Listener, join_mesh, open_mesh
 
 from ..behaviour.transports import cause
-from .transports import Asyncio
+from .transports import DEADLINE, Asyncio
 
 
 @pytest.fixture(params=["asyncio", "uvloop"])
@@ -66,44 +67,117 @@ def test_no_cancellation_loses_or_repeats_a_message(loop, give_up, kind):
     assert loop.run(2, body, Settings(window=1))[1] == (list(range(60)), 0)
 
 
-async def receive_and_meanwhile(mesh, interrupt):
-    """Call `interrupt` after a receive has completed, and before this task has heard of it."""
+class Gate:
+    """A codec that, once `shut`, keeps a call from completing until the event loop is held."""
 
-    def hold_the_loop():
-        while mesh.statistics().mailboxes["box"].calls == before:
+    shut = False
+
+    def __init__(self):
+        self._opened = threading.Semaphore(0)
+
+    def encode(self, value):
+        self._pass()
+        return bytes([value])
+
+    def decode(self, payload):
+        self._pass()
+        return payload[0]
+
+    def _pass(self):
+        if self.shut:
+            self.shut = False
+            self._loop.call_soon_threadsafe(self._hold_the_loop)
+            assert self._opened.acquire(timeout=DEADLINE)
+
+    def _hold_the_loop(self):
+        self._opened.release()
+        while self._mesh.statistics().mailboxes["box"].calls == self._calls:
             pass
-        interrupt()
+        self._interrupt()
 
-    before, soon = mesh.statistics().mailboxes["box"].calls, asyncio.get_running_loop().call_soon
-    # A call is handed over in the loop's next turn.
-    soon(soon, hold_the_loop)
-    return (await mesh.mailbox("box").receive()).value
+    def after_next_call(self, mesh, interrupt):
+        """Call `interrupt` after that has completed, and before its task has heard of it."""
+        self._mesh, self._interrupt, self._loop = mesh, interrupt, asyncio.get_running_loop()
+        self._calls, self.shut = mesh.statistics().mailboxes["box"].calls, True
 
 
 def test_a_call_that_completes_as_it_is_cancelled_returns_and_the_next_call_is_cancelled(loop):
     async def body(mesh):
-        box, task = mesh.mailbox("box"), asyncio.current_task()
-        for n in range(2):
-            await box.send(n, to=0)
-        assert await receive_and_meanwhile(mesh, lambda: task.cancel("why")) == 0
+        box, task = mesh.mailbox("box", codec=(gate := Gate())), asyncio.current_task()
+        gate.after_next_call(mesh, lambda: task.cancel("why"))
+        await box.send(7, to=0)
         with pytest.raises(asyncio.CancelledError, match="why"):
-            await box.receive()
+            await box.receive(source=0)
         assert task.uncancel() == 0
-        return (await box.receive()).value
+        return (await box.receive(source=0)).value
 
-    assert loop.run(1, body) == [1]
+    assert loop.run(1, body) == [7]
 
 
 def test_a_timeout_that_expires_as_its_call_completes_leaks_no_cancellation(loop):
     async def body(mesh):
-        box = mesh.mailbox("box")
-        await box.send("kept", to=0)
+        box = mesh.mailbox("box", codec=(gate := Gate()))
         async with asyncio.timeout(None) as timeout:
-            value = await receive_and_meanwhile(mesh, lambda: timeout.reschedule(0))
+            gate.after_next_call(mesh, lambda: timeout.reschedule(0))
+            await box.send(7, to=0)
         await asyncio.sleep(0.001)
-        return value, timeout.expired(), asyncio.current_task().cancelling()
+        return timeout.expired(), asyncio.current_task().cancelling()
 
-    assert loop.run(1, body) == [("kept", True, 0)]
+    assert loop.run(1, body) == [(True, 0)]
+
+
+def test_a_receive_whose_task_is_cancelled_too_late_leaves_its_message_for_the_next(loop):
+    async def body(mesh):
+        box = mesh.mailbox("box", codec=(gate := Gate()))
+        for n in range(2):
+            await box.send(n, to=0)
+        dropped = asyncio.create_task(box.receive(source=0))
+        gate.after_next_call(mesh, dropped.cancel)
+        await asyncio.wait([dropped])
+        assert dropped.cancelled()
+        # One turn of the loop is enough to take it, so short timeouts cannot starve a caller.
+        with contextlib.closing(box.receive(source=0)) as receiving:
+            receiving.send(None)
+            with pytest.raises(StopIteration) as returned:
+                receiving.send(None)
+        return [returned.value.value.value, (await box.receive(source=0)).value]
+
+    assert loop.run(1, body) == [[0, 1]]
+
+
+def test_a_message_that_is_put_back_goes_to_a_receive_that_is_already_waiting(loop):
+    async def body(mesh):
+        box = mesh.mailbox("box", codec=(gate := Gate()))
+        await box.send(7, to=0)
+        dropped, waiting = (asyncio.create_task(box.receive(source=0)) for _ in range(2))
+
+        def cancel_once_the_other_waits():
+            while not mesh.statistics().waits:
+                pass
+            dropped.cancel()
+
+        gate.after_next_call(mesh, cancel_once_the_other_waits)
+        return (await waiting).value
+
+    assert loop.run(1, body) == [7]
+
+
+def test_tasks_that_are_cancelled_and_forgotten_lose_and_reorder_no_mail(loop):
+    async def body(mesh):
+        box, luck, got = mesh.mailbox("box"), random.Random(0), []
+        for n in range(100):
+            await box.send(n, to=0)
+        while got[-1:] != [99]:
+            task = asyncio.create_task(box.receive(source=0))
+            for _ in range(luck.randrange(6)):
+                await asyncio.sleep(0)
+            if not task.cancel():
+                got.append(task.result().value)
+            elif luck.random() < 0.3:
+                got.append((await box.receive(source=0)).value)
+        return got
+
+    assert loop.run(1, body) == [list(range(100))]
 
 
 def test_a_call_that_starts_cancelled_did_not_happen(loop):

@@ -2,6 +2,9 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
+import contextvars
+import errno
 import gc
 import os
 import queue
@@ -25,10 +28,11 @@ from trio_collective import (
     Reduce,
     Settings,
     blocking,
+    join_mesh,
     open_mesh,
 )
 from trio_collective import asyncio as for_asyncio
-from trio_collective._driver.thread import TrioThread
+from trio_collective._driver import Driver
 
 from ..behaviour.transports import cause, pattern
 from .transports import DEADLINE, Threads, in_threads, until_failure
@@ -118,6 +122,44 @@ def test_a_mesh_that_cannot_form_raises_and_closes_its_listener():
     again.close()
     with pytest.raises(trio.ClosedResourceError):
         blocking.open_mesh(0, again, [again.address])
+
+
+def test_a_thread_whose_event_loop_cannot_start_is_an_error_and_no_hang(monkeypatch):
+    def no_descriptors():
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(trio, "run", lambda *_: no_descriptors())
+        [error] = in_threads(partial(blocking.join_mesh, rank=0, size=1))
+    assert error.errno == errno.EMFILE
+    blocking.join_mesh(rank=0, size=1).close()
+
+
+def test_a_meshs_context_variables_reach_its_own_calls_and_no_other_meshs():
+    owner, inherited = contextvars.ContextVar("owner", default=None), []
+
+    @contextlib.asynccontextmanager
+    async def opener(name):
+        inherited.append(owner.get())
+        owner.set(name)
+        async with join_mesh(rank=0, size=1) as mesh:
+            yield mesh
+
+    async def read():
+        return owner.get()
+
+    async def post(function, *args):
+        """What this posts is run by this mesh's worker, as it waits for the next call."""
+        return function(*args)
+
+    first, second = (Driver(partial(opener, name)) for name in ("first", "second"))
+    first.open(id)
+    first.run(post, second.begin)
+    second.block.joined.wait()
+    found = first.run(read), first.run(post, second.submit, read).result()
+    for driver in (first, second):
+        driver.close()
+    assert (inherited, found) == ([None, None], ("first", "second"))
 
 
 def test_mistakes_in_opening_are_raised_as_they_are():
@@ -244,6 +286,24 @@ def test_cancel_works_only_while_a_call_is_queued():
         assert not concurrent.futures.wait([first, second, third], DEADLINE).not_done
 
     assert threads.run(2, body)[1] == [[b"1", b""], [b"3", b""]]
+
+
+def test_a_future_wakes_every_thread_that_waits_for_it_also_when_it_is_cancelled():
+    with blocking.join_mesh(rank=0, size=1) as mesh:
+        box = mesh.mailbox("box")
+        running, queued = (mesh.submit(box.receive, source=0) for _ in range(2))
+        for wait in (running.result, queued.exception):
+            with pytest.raises(TimeoutError):
+                wait(0.001)
+
+        def end_both():
+            time.sleep(0.01)  # most often the others sleep by now; either order must work
+            assert queued.cancel()
+            box.send("mail", to=0)
+
+        *results, error, _ = in_threads(running.result, running.result, queued.result, end_both)
+        assert (results, type(error)) == ([(0, "mail")] * 2, concurrent.futures.CancelledError)
+        assert (running.cancelled(), queued.cancelled(), queued.done()) == (False, True, True)
 
 
 def test_a_callback_may_wait_for_another_calls_callback():
@@ -447,17 +507,6 @@ def test_threads_that_close_at_once_each_keep_their_own_exception():
     assert cause(innocent, PeerFailed).rank == 0
 
 
-def test_an_interrupt_before_joining_has_begun_does_not_hang(monkeypatch):
-    def interrupted(*_):
-        monkeypatch.undo()
-        raise KeyboardInterrupt
-
-    with blocking.join_mesh(rank=0, size=1):
-        monkeypatch.setattr(TrioThread, "post", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            blocking.join_mesh(rank=0, size=1)
-
-
 def test_close_ends_another_threads_idle_call():
     mesh = blocking.join_mesh(rank=0, size=1)
     error, _ = in_threads(partial(until_failure, mesh), lambda: (until_waiting(mesh), mesh.close()))
@@ -484,6 +533,18 @@ def test_close_with_an_error_or_at_its_timeout_fails_the_peers(submitted):
     assert type(own) is TimeoutError
     assert "waiting for rank 1" in str(own)
     assert cause(other, PeerFailed).rank == 0
+
+
+@pytest.mark.parametrize("kind", [StopIteration, StopAsyncIteration, GeneratorExit, SystemExit])
+def test_an_exception_that_python_treats_specially_leaves_the_block_as_itself(kind):
+    def body(mesh):
+        if mesh.rank == 0:
+            raise kind
+        until_failure(mesh)
+
+    own, other = threads.outcomes(2, body)
+    assert type(own) is kind
+    assert cause(other, PeerFailed).type_name == kind.__name__
 
 
 def test_an_exception_that_is_frozen_or_false_leaves_the_block_as_itself():

@@ -3,6 +3,7 @@
 import inspect
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,20 @@ def test_every_public_name_of_a_trio_class_has_its_counterpart(module, name):
 @pytest.mark.parametrize("name", ["join_mesh", "open_mesh"])
 def test_the_openers_take_trios_arguments(module, name):
     assert parameters(getattr(module, name)) == parameters(getattr(trio_collective, name))
+
+
+@either
+def test_every_public_names_hints_can_be_read_and_the_openers_have_trios(module):
+    for name in CLASSES:
+        cls = getattr(module, name)
+        for member in [cls, cls.__init__, *(getattr(cls, member) for member in public(cls))]:
+            typing.get_type_hints(getattr(member, "fget", member))
+    for name in ("join_mesh", "open_mesh"):
+        opener = getattr(module, name)
+        ours, theirs = map(typing.get_type_hints, (opener, getattr(trio_collective, name)))
+        assert ours.keys() == theirs.keys()
+        assert ours["return"] == inspect.signature(opener).return_annotation
+        assert module.Mesh in (ours["return"], *typing.get_args(ours["return"]))
 
 
 @pytest.mark.long

@@ -193,6 +193,38 @@ def test_a_storm_of_raising_handlers_loses_and_repeats_no_mail():
     assert printed(result) == ["True", "True"]
 
 
+def test_two_signals_that_come_together_leave_no_call_behind():
+    source = """
+        both = signal.SIGUSR1, signal.SIGUSR2
+
+        def send_both():
+            while not mesh.statistics().waits:
+                time.sleep(0.001)
+            signal.pthread_sigmask(signal.SIG_BLOCK, both)
+            for number in both:
+                signal.raise_signal(number)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, both)
+
+        for number in both:
+            signal.signal(number, ring)
+        with blocking.open_mesh(*arguments) as mesh:
+            box = mesh.mailbox("box")
+            threading.Thread(target=send_both).start()
+            try:
+                box.receive()
+            except Alarm as second:
+                print(type(second.__context__).__name__)
+            mesh.request_stop()
+            print(box.receive().value)
+    """
+
+    def body(mesh):
+        mesh.wait_stop_requested()
+        mesh.mailbox("box").send("kept", to=0)
+
+    assert printed(against(source, body)[0]) == ["Alarm", "kept"]
+
+
 def test_a_forked_child_cannot_use_or_harm_the_mesh_and_may_open_its_own():
     source = """
         with blocking.open_mesh(*arguments) as mesh:
@@ -240,6 +272,30 @@ def test_an_exit_without_closing_does_not_hang_and_tells_the_peer(ending, code, 
     assert result.returncode == code
     assert code or not result.stderr
     assert words in str(cause(outcome, PeerFailed))
+
+
+@pytest.mark.parametrize("parent", ["the main process", "a child too"])
+def test_an_exit_without_closing_does_not_wait_for_a_child_that_waits_for_it(parent):
+    source = f"""
+        import multiprocessing
+        fork = multiprocessing.get_context("fork")
+
+        def child(address):
+            own = blocking.Listener.bind("127.0.0.1")
+            try:
+                blocking.open_mesh(1, own, [address, own.address]).close(60)
+            except CollectiveErrorGroup as failure:
+                print(causes(failure)[0].type_name)
+
+        def parent():
+            own = blocking.Listener.bind("127.0.0.1")
+            fork.Process(target=child, args=[own.address]).start()
+            blocking.open_mesh(0, own, [own.address, "127.0.0.1:1"])
+
+        blocking.open_mesh(*arguments).close()
+        parent() if {parent == "the main process"} else fork.Process(target=parent).start()
+    """
+    assert printed(against(source, id)[0]) == ["RuntimeError"]
 
 
 def test_a_killed_process_is_named_while_the_survivor_computes():

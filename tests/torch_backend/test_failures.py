@@ -1,5 +1,7 @@
 """What a failure says, in torch's terms, and that it reaches every rank."""
 
+import contextlib
+import functools
 import logging
 import os
 import signal
@@ -14,6 +16,7 @@ import torch.distributed as dist  # noqa: E402
 
 import trio_collective as tc  # noqa: E402
 
+from ..frontends.signals import Signal, at_every_point, interrupt  # noqa: E402
 from .ranks import on_ranks  # noqa: E402
 
 
@@ -193,6 +196,25 @@ def test_ctrl_c_fails_the_group_and_leaves_nothing_to_wait_for(job):
         else:
             _, cause = failure_of(dist.recv, torch.ones(1), 0, group)
             assert (cause.rank, cause.type_name) == (0, "KeyboardInterrupt")
+
+
+@pytest.mark.parametrize("call", ["send", "recv", "broadcast"])
+@on_ranks(1)
+def test_a_call_that_is_interrupted_as_it_is_posted_did_not_happen_or_fails_the_group(job, call):
+    def attempt(point):
+        alarm, group, lost = Signal(point), dist.new_group(), torch.tensor(1)
+        if not interrupt(alarm, functools.partial(getattr(group, call), [lost], 0)):
+            with contextlib.suppress(dist.DistBackendError):
+                found = torch.tensor(0)
+                works = [group.recv([found], 0), group.send([torch.tensor(2)], 0)]
+                assert [work.wait() for work in works] and (found, lost) == (2, 1)
+                group.barrier().wait()
+                recent = group._session._driver.mesh.statistics().recent_calls
+                assert "broadcast" not in str(recent)
+        dist.destroy_process_group(group)
+        return alarm
+
+    at_every_point(attempt)
 
 
 @on_ranks(3)

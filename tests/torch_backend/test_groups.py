@@ -116,7 +116,14 @@ def broadcast_and_end(job, error, idle_thread):
 
 
 @pytest.mark.parametrize(
-    ("error", "idle_thread"), [(None, False), (None, True), (KeyError(7), False)]
+    ("error", "idle_thread"),
+    [
+        (None, False),
+        (None, True),
+        (KeyError(7), False),
+        (KeyError(7), True),
+        (SystemExit(7), False),
+    ],
 )
 @on_ranks(2, init=False)
 def test_a_process_may_end_without_destroying(job, error, idle_thread):
@@ -136,7 +143,8 @@ def test_a_process_may_end_without_destroying(job, error, idle_thread):
     else:
         text, cause = failure_of(dist.recv, torch.ones(1), 1)
         # Later releases of multiprocessing have dropped the exception before any hook runs.
-        assert cause.rank == 1 and ("KeyError: 7" in text or sys.version_info >= (3, 12))
+        assert cause.rank == 1
+        assert f"{type(error).__name__}: 7" in text or sys.version_info >= (3, 12)
 
 
 @on_ranks(2)

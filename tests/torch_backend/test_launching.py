@@ -40,6 +40,29 @@ def test_the_group_forms_again_after_a_restart():
     assert lines_of(result) == ["attempt 1, rank 0: 3", "attempt 1, rank 1: 3"]
 
 
+@pytest.mark.parametrize(
+    ("ending", "heard"), [("raise KeyError(7)", "KeyError: 7"), ("sys.exit(7)", "has finished")]
+)
+def test_a_main_process_that_ends_badly_is_named(ending, heard, tmp_path):
+    program = f"""
+import torch, torch.distributed as dist
+import trio_collective.torch
+
+rank = int(sys.argv[1])
+dist.init_process_group("trio", "file://{tmp_path}/store", rank=rank, world_size=2)
+if rank:
+    {ending}
+try:
+    dist.recv(torch.ones(1), 1)
+except dist.DistBackendError as error:
+    print(error.__cause__.exceptions[0].culprits, error)
+"""
+    with started([*python(program), "0"]) as survivor:
+        assert complete([*python(program), "1"]).returncode != 0
+        said = finish(survivor).stdout
+    assert said.startswith("(1,)") and heard in said
+
+
 def test_groups_form_across_hosts_also_without_the_stores_host():
     torchrun = [find_launcher("torchrun"), "--nnodes=3", "--master-addr=host0", "--no-python"]
     with namespaces.open_hosts(3) as hosts, contextlib.ExitStack() as stack:

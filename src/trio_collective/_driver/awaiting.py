@@ -2,7 +2,8 @@
 
 Only the trio thread can tell whether a call has happened. So a cancelled task passes that on, and
 waits for the verdict. If the call has an outcome after all, the task is given that, and is
-cancelled again at its next `await`.
+cancelled again at its next `await`. But a message is kept for the next receive: whoever cancels a
+task seldom looks at its result.
 """
 
 import asyncio
@@ -80,18 +81,42 @@ async def run_job(driver: Driver, job: Job) -> Any:
     # A cancellation that is already on its way must find the call unbegun. And without this, a
     # loop of calls that all complete would put one off for ever.
     await asyncio.sleep(0)
+    # Without a trip, or a timeout shorter than one would put the same message back for ever.
+    if job.reclaim is not None and not driver.block.ended and (message := job.reclaim()):
+        return message
     requests = task.cancelling()
     job.may_give_up, job.holds_open = True, False
-    driver.post(driver.block.start, job)
-    cancelled = await _outwait(task, job, lambda _: driver.post(driver.block.cancel, job))
+    try:
+        driver.post(driver.block.start, job)
+        cancelled = await _outwait(task, job, lambda _: driver.post(driver.block.cancel, job))
+        if cancelled is not None and not await _is_undone(task, driver, job):
+            _cancel_again(task, cancelled, requests)
+            cancelled = None
+    except BaseException as interrupt:
+        # A signal handler has raised, or the coroutine is being closed.
+        try:
+            driver.leave_word((driver.block.take_back, (job, interrupt)))
+        finally:
+            driver.take_back(job, interrupt)
+        raise
     try:
         if cancelled is not None:
-            if isinstance(job.error, Withdrawn):
-                raise cancelled
-            _cancel_again(task, cancelled, requests)
-        return job.unwrap()
+            raise cancelled
+        if job.error is not None:
+            raise job.error
+        return job.value
     finally:
         job.error = cancelled = None
+
+
+async def _is_undone(task: asyncio.Task[Any], driver: Driver, job: Job) -> bool:
+    if job.error is not None or job.salvage is None:
+        return isinstance(job.error, Withdrawn)
+    # It may have completed before the trio thread heard of the cancellation.
+    heard = Reply()
+    driver.post(heard.settle)
+    await _outwait(task, heard, lambda _: None)
+    return True
 
 
 async def run_errand(errand: Errand) -> Any:
@@ -101,7 +126,7 @@ async def run_errand(errand: Errand) -> Any:
     errand.start()
     if (cancelled := await _outwait(task, errand, lambda _: None)) is not None:
         _cancel_again(task, cancelled, requests)
-    errand.thread.join_if_retired()
+    errand.thread.join_if_idle()
     return errand.unwrap()
 
 

@@ -50,6 +50,9 @@ class Block:
             try:
                 async with self._opener() as mesh:
                     await self._stand_in_for_body(mesh)
+                    # Here, since a `StopIteration` that left a coroutine would be replaced.
+                    if self._error is not None and not self._error_is_deadline:
+                        raise self._error
             except BaseException as outcome:
                 if not (isinstance(outcome, trio.Cancelled) and self._scope.cancel_called):
                     self._outcome = outcome
@@ -67,8 +70,6 @@ class Block:
         with trio.CancelScope(shield=True):
             await self._body_ended.wait()
         self._leaving = True
-        if self._error is not None and not self._error_is_deadline:
-            raise self._error
 
     def conclude(self) -> None:
         """Called when `hold` has returned."""
@@ -101,29 +102,35 @@ class Block:
             self._workers.start(job)
 
     def cancel(self, job: Job) -> None:
-        """Settle a job with `Withdrawn`, unless it completes or fails first."""
-        if not self.ended and self._workers is not None:
+        """Settle a job with `Withdrawn`. If it completes first, try to salvage its result."""
+        job.unwanted = True
+        if self.ended or self._workers is None:
+            if not job.done:
+                job.settle(error=Withdrawn())
+        elif job.done:
+            self._workers.salvage(job)
+        else:
             self._workers.cancel(job, Withdrawn)
-        elif not job.done:
-            job.settle(error=Withdrawn())
 
-    def take_back(self, job: Job, interrupt: BaseException, verdict: Reply) -> None:
-        """Cancel a job whose caller must raise `interrupt`, and so can be given no result."""
+    def take_back(self, job: Job, interrupt: BaseException, verdict: Reply | None = None) -> None:
+        """Cancel a job whose caller must raise `interrupt`, and so can be given no result.
+
+        It may be repeated.
+        """
+        reply = Reply() if verdict is None else verdict
 
         def judge() -> None:
             if job.error is None and job.salvage is None:
                 # Going on would put the caller one call behind its peers, without its knowing.
-                self.end(interrupt, verdict)
-                return
-            if job.error is None and job.salvage is not None:
-                job.salvage(job.value)
-            verdict.settle()
+                self.end(interrupt, reply)
+            else:
+                reply.settle()
 
+        self.cancel(job)
         if job.done:
             judge()
         else:
             job.wake = judge
-            self.cancel(job)
 
     def _refusal(self) -> BaseException:
         if self._forked:

@@ -1,28 +1,23 @@
 """A mesh on the trio thread, as other threads use it."""
 
-import atexit
-import concurrent.futures
 import functools
 import math
-import os
-import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Hashable
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from .._api.mesh import Mesh
 from .._checks import as_seconds
 from .._errors import CollectiveErrorGroup
+from . import exits
 from .block import Block, Opener
-from .futures import CallbackThreads, attach_future
+from .futures import CallbackThreads, Future, attach_future
 from .jobs import Job, Reply
-from .thread import TrioThread, on_trio_thread, refuse_trio_thread, spawn
+from .thread import Post, TrioThread, on_trio_thread, refuse_trio_thread, spawn
 from .timeouts import failure_of
 
 T = TypeVar("T")
-
-_open_drivers: dict["Driver", None] = {}
 
 
 class Driver:
@@ -32,25 +27,29 @@ class Driver:
     the trio thread, and waits until its arguments are the caller's again.
     """
 
+    #: Whether the process's exit closes the mesh, rather than fails it.
+    may_be_left_open = False
+    #: Posts without waking the thread. It is one builtin call, so it is done before a second
+    #: signal's handler can raise, as one does at once if the two came together.
+    leave_word: Callable[[Post], None]
+
     def __init__(self, opener: Opener, *cancellations: type[BaseException]) -> None:
         self.block = Block(opener, (TimeoutError, *cancellations))
         self._thread: TrioThread | None = None
         self._callbacks = CallbackThreads()
         self._closed_by: set[threading.Thread] = set()
 
-    @classmethod
-    def open(cls, opener: Opener) -> Self:
-        """Enter the context manager that `opener` returns, and raise whatever that raises."""
+    def open(self, wrap: Callable[["Driver"], T]) -> T:
+        """Enter the opener's context manager, and return `wrap(self)`, or leave nothing open."""
         refuse_trio_thread()
-        driver = cls(opener)
         try:
-            driver.begin()
-            driver.block.joined.wait()
-            driver.block.joined.unwrap()
+            self.begin()
+            self.block.joined.wait()
+            self.block.joined.unwrap()
+            return wrap(self)
         except BaseException as error:
-            driver.leave(error)
+            self.leave(error)
             raise
-        return driver
 
     @property
     def mesh(self) -> Mesh:
@@ -62,39 +61,53 @@ class Driver:
 
     def begin(self) -> None:
         """Start to join. The outcome is `block.joined`."""
-        spawn(self._hold, self._conclude, functools.partial(setattr, self, "_thread"))
+        spawn(self._hold, self._conclude, self._adopt)
+
+    def _adopt(self, thread: TrioThread) -> None:
+        self._thread, self.leave_word = thread, thread.posted.append
 
     def _hold(self) -> Awaitable[None]:
-        _open_drivers[self] = None
+        exits.register(self)
         self.block.begun = True
         return self.block.hold()
 
     def _conclude(self) -> None:
-        del _open_drivers[self]
+        exits.unregister(self)
         self.block.conclude()
         self._callbacks.stop()
 
+    def disown(self) -> None:
+        self.block.disown()
+
     def post(self, function: Callable[..., object], *args: object) -> None:
         """Call `function` on the trio thread. If that has retired, nothing can race with us."""
-        if self._thread is None or not self._thread.post(function, *args):
-            function(*args)
+        assert self._thread is not None
+        self._thread.post(function, *args)
 
     def submit(
         self,
-        function: Callable[..., Awaitable[T]],
+        function: Callable[..., Awaitable[object]],
         *args: object,
         lane: Hashable = None,
         timeout: float = math.inf,
         background: bool = False,
-    ) -> concurrent.futures.Future[T]:
+    ) -> Future:
         """Queue `function(*args)` on `lane`. Closing waits for it, unless it is `background`."""
         job = Job(function, args, {}, lane)
         job.deadline, job.holds_open = time.monotonic() + timeout, not background
         return self.submit_job(job)
 
-    def submit_job(self, job: Job) -> concurrent.futures.Future[Any]:
+    def submit_job(self, job: Job) -> Future:
         future = attach_future(job, self._callbacks)
-        self.post(self.block.start, job)
+        try:
+            self.post(self.block.start, job)
+        except BaseException as interrupt:
+            # Nobody would get its future.
+            try:
+                self.leave_word((self.block.take_back, (job, interrupt)))
+            finally:
+                self.take_back(job, interrupt)
+            raise
         return future
 
     def on_failure(self, callback: Callable[[CollectiveErrorGroup], object]) -> None:
@@ -141,18 +154,26 @@ class Driver:
             self.post(self.block.start, job)
             job.wait()
         except BaseException as interrupt:
-            verdict = Reply()
-            self.post(self.block.take_back, job, interrupt, verdict)
-            verdict.wait()
+            try:
+                self.leave_word((self.block.take_back, (job, interrupt)))
+            finally:
+                self.take_back(job, interrupt)
             raise
-        # Handlers run only where a function is entered or a loop goes round, so from here to the
-        # caller none can come between the result and its owner.
+        # Handlers run only as a function begins, a builtin ends or a loop goes round, so from here
+        # to the caller none can come between the result and its owner.
         if job.error is None:
             return job.value
         try:
             raise job.error
         finally:
             job.error = job.excuse = None
+
+    def take_back(self, job: Job, interrupt: BaseException) -> None:
+        """Wait until a job whose caller must raise `interrupt` is undone, or fails the mesh."""
+        verdict = Reply()
+        self.post(self.block.take_back, job, interrupt, verdict)
+        if not on_trio_thread():
+            verdict.wait()
 
     def run_sync(self, function: Callable[..., T], *args: object) -> T:
         """Call `function(*args)` on the trio thread, also after the mesh has ended."""
@@ -207,31 +228,5 @@ class Driver:
     def join_threads(self) -> None:
         """Once the block has ended, wait the moment that its threads take to follow."""
         if self._thread is not None:
-            self._thread.join_if_retired()
+            self._thread.join_if_idle()
         self._callbacks.join()
-
-
-def _fail_open_meshes() -> None:
-    """Not a normal end: that could wait for ever, and would vouch for a body that may have died."""
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    if not isinstance(error, BaseException):
-        error = RuntimeError("the process exited without closing its mesh")
-    drivers = list(_open_drivers)
-    # All are told first, since each may take a moment to hand over its last bytes.
-    for driver in drivers:
-        driver.fail(error)
-    for driver in drivers:
-        driver.leave(error)
-
-
-def _after_fork() -> None:
-    for driver in _open_drivers:
-        driver.block.disown()
-    # Kept, so that no finaliser of a task touches what the parent still uses.
-    _disowned.extend(_open_drivers)
-    _open_drivers.clear()
-
-
-_disowned: list[Driver] = []
-atexit.register(_fail_open_meshes)
-os.register_at_fork(after_in_child=_after_fork)

@@ -3,7 +3,10 @@
 Each wraps the trio object of its name, as `_inner`.
 """
 
+import contextlib
 import functools
+import inspect
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -22,6 +25,14 @@ from .driver import Driver
 from .jobs import Job
 
 Method = Callable[..., Awaitable[Any]]
+
+
+def take_parameters(wrapper: Callable[..., Any], opener: Callable[..., Any]) -> None:
+    """Have `inspect` and `typing` find `opener`'s name and parameters, but not its result."""
+    result = wrapper.__annotations__["return"]
+    wrapper.__name__ = wrapper.__qualname__ = opener.__name__
+    wrapper.__annotations__ = {**opener.__annotations__, "return": result}
+    vars(wrapper)["__signature__"] = inspect.signature(opener).replace(return_annotation=result)
 
 
 class BaseGroup:
@@ -83,7 +94,7 @@ class BaseGroup:
 class BaseMailbox:
     def __init__(self, mesh: "BaseMesh[Any]", inner: Mailbox, name: str) -> None:
         self._mesh, self._inner, self._name = mesh, inner, name
-        self._salvaged = mesh._salvaged.setdefault(name, [])
+        self._salvaged = mesh._salvaged.setdefault(name, {})
 
     def __repr__(self) -> str:
         return repr(self._inner)
@@ -104,18 +115,29 @@ class BaseMailbox:
 
     def _receiving_job(self, take: Callable[[], Awaitable[Message]], source: int | None) -> Job:
         source = None if source is None else as_int(source, "source")
-        salvaged = self._salvaged
 
         async def receive() -> Message:
-            for index, message in enumerate(salvaged):
-                if source in (None, message.source) and self._mesh.failure is None:
-                    await trio.lowlevel.checkpoint_if_cancelled()
-                    return salvaged.pop(index)
+            if self._salvaged:
+                await trio.lowlevel.checkpoint_if_cancelled()
+                if message := self._reclaim(source):
+                    return message
             return await take()
 
         job = Job(receive, (), {}, (MAIL_RECEIVE, self._name, source))
-        job.salvage = functools.partial(salvaged.insert, 0)
+        job.salvage = self._salvage
+        if self._salvaged:
+            job.reclaim = functools.partial(self._reclaim, source)
         return job
+
+    def _salvage(self, message: Message) -> None:
+        self._salvaged.setdefault(message.source, deque()).appendleft(message)
+
+    def _reclaim(self, source: int | None) -> Message | None:
+        for sender, messages in self._salvaged.copy().items():
+            if messages and source in (None, sender) and self._mesh.failure is None:
+                with contextlib.suppress(IndexError):  # another thread was quicker
+                    return messages.popleft()
+        return None
 
 
 GroupT = TypeVar("GroupT", bound=BaseGroup)
@@ -128,8 +150,8 @@ class BaseMesh(Generic[GroupT]):
     def __init__(self, driver: Driver) -> None:
         self._driver: Driver = driver
         self._inner, self._mesh = driver.mesh, self
-        #: By mailbox: messages that were taken for a caller whom a signal had just interrupted.
-        self._salvaged: dict[str, list[Message]] = {}
+        #: By mailbox and source: messages that were taken for a caller who had just given up.
+        self._salvaged: dict[str, dict[int, deque[Message]]] = {}
         #: Those with the mesh's codec, so that asking again needs no trip to the trio thread.
         self._plain_mailboxes: dict[str, Mailbox] = {}
         self._world: GroupT = self._group_type(self, self._inner.world)

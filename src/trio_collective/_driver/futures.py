@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import logging
+import math
 import os
 import queue
 import threading
@@ -12,8 +13,8 @@ from typing import Any, Final
 
 import trio
 
-from .jobs import Job
-from .thread import on_trio_thread
+from .jobs import Job, Reply
+from .thread import on_trio_thread, refuse_trio_thread
 
 logger: Final = logging.getLogger("trio_collective")
 
@@ -70,30 +71,64 @@ class CallbackThreads:
 
 
 class Future(concurrent.futures.Future[Any]):
-    """The trio thread sets it, which wakes its waiters, but never runs its callbacks."""
+    """The trio thread sets it, which wakes its waiters, but never runs its callbacks.
+
+    A signal handler that raises in one of the base class's methods can leave its lock held, and
+    the trio thread would then wait for ever. So looking and waiting keep off that until the end.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._put_off: list[Callable[[], object]] = []
+        self._sleepers: list[Reply] = []
+        self._may_be_done = False
         self._process = os.getpid()
 
     def add_done_callback(self, fn: Callable[[concurrent.futures.Future[Any]], object]) -> None:
         super().add_done_callback(functools.partial(_call_or_put_off, fn))
 
+    def cancel(self) -> bool:
+        self._may_be_done = True
+        if cancelled := super().cancel():
+            self._wake_sleepers()
+        return cancelled
+
+    def cancelled(self) -> bool:
+        return self._may_be_done and super().cancelled()
+
+    def done(self) -> bool:
+        return self._may_be_done and super().done()
+
     def result(self, timeout: float | None = None) -> Any:
-        self._check_process()
+        if not ends_within(self, timeout):
+            raise TimeoutError
         try:
-            return super().result(timeout)
+            return super().result()
         finally:
             del self
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._check_process()
-        return super().exception(timeout)
+        if not ends_within(self, timeout):
+            raise TimeoutError
+        return super().exception()
 
-    def _check_process(self) -> None:
-        if self._process != os.getpid() and not self.done():
-            raise trio.ClosedResourceError(FORKED)
+    def _wake_sleepers(self) -> None:
+        for sleeper in self._sleepers.copy():
+            sleeper.settle()
+
+
+def ends_within(future: Future, seconds: float | None) -> bool:
+    if future.done():
+        return True
+    if future._process != os.getpid():
+        raise trio.ClosedResourceError(FORKED)
+    refuse_trio_thread()
+    deadline = math.inf if seconds is None else time.monotonic() + seconds
+    future._sleepers.append(sleeper := Reply())
+    try:
+        return future.done() or sleeper.wait(deadline)
+    finally:
+        future._sleepers.remove(sleeper)
 
 
 def _call_or_put_off(callback: Callable[[Future], object], future: Any) -> None:
@@ -118,10 +153,12 @@ def attach_future(job: Job, threads: CallbackThreads) -> Future:
         # A job that is refused has never had its turn.
         if not begin():
             return
+        future._may_be_done = True
         if job.error is None:
             future.set_result(job.value)
         else:
             future.set_exception(job.error)
+        future._wake_sleepers()
         if future._put_off:
             callbacks, future._put_off = future._put_off, []
             threads.run(callbacks)

@@ -75,13 +75,17 @@ class Job(Reply):
     holds_open = False
     #: Whether a thread sleeps until it is done.
     blocks = False
-    #: Takes the result of a job whose caller was interrupted too late. Without it, the mesh fails.
+    #: Keeps, for a later job, a result that came too late for its caller. So the job can be undone.
     salvage: Callable[[Any], object] | None = None
+    #: Takes such a result if there is one, on any thread.
+    reclaim: Callable[[], Any] | None = None
     #: Called as its turn comes, to ask whether it is still wanted.
     begin: Callable[[], bool] | None = None
 
     #: While it runs.
     scope: trio.CancelScope | None = None
+    #: Once its caller has given up.
+    unwanted = False
     #: Once it has been cancelled: makes the error with which it ends, unless it completes.
     excuse: Callable[[], BaseException] | None = None
 

@@ -32,7 +32,7 @@ class Errand(Reply):
         refuse_trio_thread()
         self.start()
         self.wait()
-        self.thread.join_if_retired()
+        self.thread.join_if_idle()
         return self.unwrap()
 
 

@@ -1,12 +1,15 @@
 """The one trio thread on which a process's meshes run.
 
 Invariants:
-- Whatever `post` accepts is run, in order. Once it has refused, nothing more runs here.
-- The thread retires as soon as it has no task and nothing is posted. Callers keep no count, so
-  an exception from a signal handler cannot leave one wrong.
+- Whatever is posted is run: here and in order, or by the caller once the thread has retired.
+- The thread retires as soon as it has no task. Callers keep no count, so an exception from a
+  signal handler cannot leave one wrong.
+- The thread never waits for a lock of a caller's, whose signal handler may be waiting for it.
 """
 
+import contextvars
 import os
+import queue
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -14,8 +17,16 @@ from typing import Any, Final
 
 import trio
 
+from .jobs import Reply
+
 #: Seconds for which the event loop may stand still for a caller's next call.
 _LINGER: Final = 100e-6
+#: Seconds between tries to retire, while a caller may be about to bring a task.
+_RETRY: Final = 0.005
+#: A `join` in a signal handler that has interrupted another would never return.
+_JOIN_WITHIN: Final = 2.0
+
+Post = tuple[Callable[..., object], tuple[Any, ...]]
 
 
 class _ThisThread(threading.local):
@@ -37,88 +48,139 @@ def refuse_trio_thread() -> None:
         )
 
 
+class _Bell:
+    """A pipe that closes with its last reference, so no late caller writes to a reused number.
+
+    Not `TrioToken.run_sync_soon`: that takes a lock, and reads its socket twice for each wake-up.
+    """
+
+    def __init__(self, clapper: int, rope: int) -> None:
+        self.clapper, self.rope = clapper, rope
+        os.set_blocking(clapper, False)
+        os.set_blocking(rope, False)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self.clapper)
+        close(self.rope)
+
+
 class TrioThread:
     def __init__(self) -> None:
-        self._posted: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
-        # Not TrioToken.run_sync_soon: that cannot be used before the run starts, or say atomically
-        # that it is about to end, and it reads its socket twice for each wake-up.
-        self._bell, self._rope = os.pipe()
-        os.set_blocking(self._bell, False)
-        os.set_blocking(self._rope, False)
-        # Re-entrant, because a signal handler may post while its thread is posting.
-        self._lock = threading.RLock()
+        """Start the thread. Raises what that or `trio.run` does, as for want of descriptors."""
+        #: What is appended here, rather than posted, runs before the next thing that is posted.
+        self.posted: deque[Post] = deque()
+        #: None once the thread has retired.
+        self._bell: _Bell | None = None
         #: While the thread lingers, it sleeps on this in place of the pipe.
-        self._knock, self._lingering = threading.Lock(), False
+        self._knocks: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._lingering = False
         self._tasks = 0
-        self.retired = False
+        started = Reply()
         # A daemon, or the interpreter would wait for it before the exit hook could end it.
-        self._thread = threading.Thread(target=self._run, name="trio-collective", daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, args=(started,), name="trio-collective", daemon=True
+        )
         self._thread.start()
+        started.wait()
+        if started.error is not None:
+            self._thread.join(_JOIN_WITHIN)
+            started.unwrap()
 
-    def post(self, function: Callable[..., object], *args: object) -> bool:
-        """Have the thread call `function`, which must not raise. False if it has retired."""
-        with self._lock:
-            if self.retired:
-                return False
-            self._posted.append((function, args))
-            try:
-                if self._lingering:
-                    self._knock.release()
-                else:
-                    os.write(self._rope, b"!")
-            except (RuntimeError, BlockingIOError):
+    def post(self, function: Callable[..., object], *args: object) -> None:
+        """Have the thread call `function`, which must not raise. If it has retired, call it now."""
+        bell = self._bell
+        if bell is None:
+            function(*args)
+            return
+        self.posted.append((function, args))
+        if self._bell is None:
+            self._run_posted()
+        elif self._lingering:
+            self._knocks.put(None)
+        else:
+            try:  # noqa: SIM105, since every call passes here
+                os.write(bell.rope, b"!")
+            except BlockingIOError:
                 pass  # it has been woken already
-            return True
 
-    def join_if_retired(self) -> None:
-        if self.retired and not on_trio_thread():
-            self._thread.join()
+    def join_if_idle(self) -> None:
+        """If its last task has ended, wait the moment that the thread takes to follow."""
+        if self._tasks or on_trio_thread():
+            return
+        tried = Reply()
+        self.post(self._try_to_retire)
+        self.post(tried.settle)
+        tried.wait()
+        if self._bell is None:
+            self._thread.join(_JOIN_WITHIN)
 
-    def _run(self) -> None:
+    def _run(self, started: Reply) -> None:
         _this_thread.runs = self
         try:
-            trio.run(self._serve)
+            trio.run(self._serve, started)
+        except BaseException as error:
+            if started.done:
+                raise
+            started.settle(error=error)
         finally:
-            with self._lock:
-                self.retired = True
-            os.close(self._bell)
-            os.close(self._rope)
+            self._bell = None
+            self._run_posted()
 
-    async def _serve(self) -> None:
+    async def _serve(self, started: Reply) -> None:
+        self._bell = bell = _Bell(*os.pipe())
         async with trio.open_nursery() as self._nursery:
+            started.settle()
+            # Its starter may be interrupted before it has brought a task.
+            self._nursery.start_soon(self._retire_if_idle)
             while True:
-                await trio.lowlevel.wait_readable(self._bell)
-                os.read(self._bell, 4096)
+                await trio.lowlevel.wait_readable(bell.clapper)
+                os.read(bell.clapper, 4096)
                 self._run_posted()
 
     def _run_posted(self) -> None:
-        posted = self._posted
+        posted = self.posted
         for _ in range(len(posted)):
-            function, args = posted.popleft()
+            try:
+                function, args = posted.popleft()
+            except IndexError:
+                return  # retiring has run the rest
             function(*args)
 
     def _spawn(self, task: Callable[[], Awaitable[None]], then: Callable[[], object]) -> None:
         self._tasks += 1
-        self._nursery.start_soon(self._live, task(), then, name=task)
+        # This may be run by another mesh's task, whose context variables are its own.
+        fresh = contextvars.Context()
+        fresh.run(lambda: self._nursery.start_soon(self._live, task(), then, name=task))
 
     async def _live(self, task: Awaitable[None], then: Callable[[], object]) -> None:
         await task
         self._tasks -= 1
-        # Held throughout: a caller that is refused goes on to do the work on its own thread.
-        with self._lock:
-            while not self._tasks and self._posted:
-                self._run_posted()
-            if not self._tasks:
-                self.retired = True
-                self._nursery.cancel_scope.cancel()
-            then()
+        then()
+        await self._retire_if_idle()
 
-    def _disown(self) -> None:
-        self._lock, self.retired = threading.RLock(), True
+    async def _retire_if_idle(self) -> None:
+        while not self._try_to_retire():  # noqa: ASYNC110, since it must not wait for the lock
+            await trio.sleep(_RETRY)
+
+    def _try_to_retire(self) -> bool:
+        """Retire unless there is a task. False if a caller may be about to bring one."""
+        if self._tasks or self._bell is None:
+            return True
+        if not _spawning.acquire(blocking=False):
+            return False
+        try:
+            self._run_posted()
+            if not self._tasks:
+                self._bell = None
+                self._nursery.cancel_scope.cancel()
+        finally:
+            _spawning.release()
+        return True
 
 
 _current: TrioThread | None = None
-_starting = threading.RLock()
+#: While it is held, no thread retires. Re-entrant, because a signal handler may open a mesh.
+_spawning = threading.RLock()
 
 
 def linger() -> None:
@@ -129,10 +191,15 @@ def linger() -> None:
     """
     thread = _this_thread.runs
     assert thread is not None
-    thread._knock.acquire(False)
+    knocks = thread._knocks
+    while not knocks.empty():
+        knocks.get()
     thread._lingering = True
-    if not thread._posted:
-        thread._knock.acquire(True, _LINGER)
+    if not thread.posted:
+        try:  # noqa: SIM105, since every call passes here
+            knocks.get(True, _LINGER)
+        except queue.Empty:
+            pass
     thread._lingering = False
     thread._run_posted()
 
@@ -142,26 +209,25 @@ def spawn(
     then: Callable[[], object],
     adopt: Callable[[TrioThread], object],
 ) -> None:
-    """Run `task` on the trio thread, which is started if need be. Neither of the two may raise.
+    """Run `task` and `then` on the trio thread, which is started if need be. Neither may raise.
 
-    `then` is called there afterwards, once it is settled whether the thread retires. `adopt` is
-    told of the thread before the task can start.
+    `adopt` is told of the thread before the task can start.
     """
     global _current
-    with _starting:
-        while True:
-            if _current is None or _current.retired:
-                _current = TrioThread()
-            adopt(_current)
-            if _current.post(_current._spawn, task, then):
-                return
+    with _spawning:
+        thread = _current
+        if thread is None or thread._bell is None:
+            thread = _current = TrioThread()
+        adopt(thread)
+        thread.post(thread._spawn, task, then)
 
 
 def _after_fork() -> None:
-    global _starting
-    _starting = threading.RLock()
+    global _spawning
+    _spawning = threading.RLock()
     if _current is not None:
-        _current._disown()
+        _current._bell = None
+        _current.posted.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -6,6 +6,7 @@ Invariants:
 - When `serve` ends, every job has been settled.
 """
 
+import contextvars
 import math
 import time
 from collections import deque
@@ -30,6 +31,7 @@ class Workers:
         self._unattended: deque[deque[Job]] = deque()
         self._idle = trio.lowlevel.ParkingLot()
         self._nursery: trio.Nursery | None = None
+        self._context = contextvars.copy_context()
         self._finishing = False
         #: Whether a worker is awake, and will take the next queue without being told.
         self._lingering = False
@@ -62,7 +64,8 @@ class Workers:
             if self._lingering:
                 self._lingering = False
             elif not self._idle.unpark():
-                self._nursery.start_soon(self._work, name=f"rank {self._mesh.rank}: worker")
+                # This may be run by another mesh's task, whose context variables are its own.
+                self._context.run(self._add_worker, self._nursery)
         elif job.exclusive and (rival := _exclusive_in(queue)):
             job.settle(error=_busy(job, rival))
             return
@@ -85,6 +88,17 @@ class Workers:
             job.settle(error=excuse())
             self._stop_if_finished()
 
+    def salvage(self, job: Job) -> None:
+        """Keep an unwanted job's message, and start again the receives that wait without it."""
+        if job.salvage is None or job.value is None:
+            return
+        job.salvage(job.value)
+        job.value = None
+        assert isinstance(job.lane, tuple)
+        for lane, (first, *_) in self._queues.items():
+            if isinstance(lane, tuple) and lane[:2] == job.lane[:2] and first.scope is not None:
+                first.scope.cancel()
+
     def finish(self) -> None:
         """Take no more jobs, and stop once those that hold the mesh open are done."""
         self._finishing = True
@@ -103,6 +117,9 @@ class Workers:
 
     def _jobs(self) -> list[Job]:
         return [job for queue in self._queues.values() for job in queue]
+
+    def _add_worker(self, nursery: trio.Nursery) -> None:
+        nursery.start_soon(self._work, name=f"rank {self._mesh.rank}: worker")
 
     async def _work(self) -> None:
         while True:
@@ -135,7 +152,8 @@ class Workers:
                             raise
                         error = raised
                 if job.scope.cancelled_caught:
-                    assert job.excuse is not None
+                    if job.excuse is None:
+                        continue  # by `salvage`
                     if isinstance(job.excuse, Expiry):
                         await job.excuse.learn_who_stayed_away()
                     error = job.excuse()
@@ -144,6 +162,8 @@ class Workers:
                 del self._queues[job.lane]
             caller_is_back = job.blocks and error is None
             job.settle(value, error)
+            if job.unwanted:
+                self.salvage(job)
             self._stop_if_finished()
             # An error's traceback holds this frame.
             del job, value, error

@@ -69,9 +69,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         session = self._session
         seconds = _seconds(getattr(opts, "timeout", timeout), session.timeout)
         if getattr(opts, "asyncOp", True):
-            return Work(session, outputs, session.submit(step, seconds))
+            return Work(session, outputs).start(session.submit, step, seconds)
+        work = Work(session, outputs)
         session.run(step, seconds)
-        return Work(session, outputs)
+        return work
 
     def _member(self, rank: int, what: str) -> int:
         if not 0 <= rank < self._size:
@@ -251,7 +252,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _transfer(self, kind: str, tensors: Any, peer: int | None, tag: int) -> Work:
         run = Run(only(tensors), to_write=kind == "recv")
         transfer = Transfer(kind, run, peer, int(as_key(as_int(tag, "tag"), "tag")))
-        return Work(self._session, as_list(tensors), self._session.post(transfer), transfer)
+        return Work(self._session, as_list(tensors), transfer).start(self._session.post, transfer)
 
     # The group itself. torch keeps these in a C++ backend, which a Python group does not have.
 

@@ -6,13 +6,8 @@ Invariants:
   after one was dropped, the next would meet the other ranks' previous one.
 """
 
-import atexit
-import concurrent.futures
 import math
-import multiprocessing.util
 import os
-import sys
-import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, Final
@@ -22,6 +17,7 @@ from torch.distributed import DistBackendError
 
 from .._api.mesh import Mesh, depart
 from .._driver import Driver
+from .._driver.futures import Future
 from .._errors import Abandoned, CollectiveError, CollectiveErrorGroup, PeerFailed, causes
 from .._open import join_mesh
 from .._settings import Settings
@@ -31,13 +27,9 @@ from ._collectives import Step
 from ._numbering import Numbering, in_force
 from ._transfers import Transfer, Transfers, Unanswered
 
-Future = concurrent.futures.Future[None]
-
 #: The driver's queue for collectives.
 _LANE: Final = ""
 _WHY_CANCELLED: Final = "\na call is cancelled by its timeout or by an interrupt"
-
-_open_sessions: dict["Session", None] = {}
 
 
 class Session:
@@ -53,13 +45,14 @@ class Session:
         #: The running collective's start and timeout, and one timer that serves all in turn.
         self._started, self._allowed = 0.0, math.inf
         self._timer, self._due = trio.CancelScope(), math.inf
+        self._driver = Driver(lambda: self._open_mesh(store))
+        # torch programs often end without `destroy_process_group`, and gloo lets them.
+        self._driver.may_be_left_open = True
         try:
-            self._driver = Driver.open(lambda: self._open_mesh(store))
+            self._driver.open(lambda driver: driver.submit(self._keep_time, background=True))
         except CollectiveErrorGroup as failure:
             error = self._describe("could not be formed", causes(failure))
             raise error from error.__cause__
-        self._driver.submit(self._keep_time, background=True)
-        _close_at_exit(self)
 
     @asynccontextmanager
     async def _open_mesh(self, store: Any) -> AsyncIterator[Mesh]:
@@ -92,14 +85,8 @@ class Session:
         return self._driver.submit(self._take_turn, step, timeout, lane=_LANE)
 
     def post(self, transfer: Transfer) -> Future:
-        try:
-            job = self._transfers.post(transfer)
-            # In the background, since closing must not wait for a partner that may never come.
-            return self._driver.submit(self._carry_out, job, background=True)
-        except BaseException as interrupt:
-            # The transfer may have a place in the order, and no task to fill it.
-            self.close(interrupt)
-            raise
+        # In the background, since closing must not wait for a partner that may never come.
+        return self._driver.submit(self._carry_out, self._transfers.post(transfer), background=True)
 
     async def _take_turn(self, step: Step, timeout: float) -> None:
         self._started, self._allowed = trio.current_time(), timeout
@@ -159,7 +146,6 @@ class Session:
     def close(self, error: BaseException | None = None) -> None:
         """Finish the queued collectives and leave; or with `error`, fail the group at once."""
         self._driver.leave(error)
-        _open_sessions.pop(self, None)
 
     def error(self, raised: BaseException | None = None) -> Exception:
         """What a call raises in place of the exception that its job has `raised`."""
@@ -196,50 +182,3 @@ class Session:
     def _title(self) -> str:
         described = f" ({self.description})" if self.description not in ("", "undefined") else ""
         return f"process group {self.name!r}{described}"
-
-
-def _close_at_exit(session: Session) -> None:
-    """torch programs often end without `destroy_process_group`, and gloo lets them."""
-    global _hooked_in
-    _open_sessions[session] = None
-    if _hooked_in != os.getpid():
-        _hooked_in = os.getpid()
-        multiprocessing.util.Finalize(None, _close_all_in_child, exitpriority=0)
-
-
-def _fatal_error() -> BaseException | None:
-    """The exception with which this process is ending, as far as Python lets a hook know."""
-    error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-    return None if isinstance(error, SystemExit) and not error.code else error
-
-
-def _close_all(error: BaseException | None) -> None:
-    for session in list(_open_sessions):
-        session.close(error)
-
-
-def _close_all_in_child() -> None:
-    """A process that `multiprocessing` has forked runs no `atexit` hook of its parent's."""
-    error = _fatal_error()
-
-    def close_after_other_threads() -> None:
-        while others := _other_threads():
-            others[0].join()
-        _close_all(error)
-
-    # The process lives on until they end, and they may be using a group.
-    if _other_threads():
-        threading.Thread(target=close_after_other_threads, daemon=False).start()
-    else:
-        _close_all(error)
-
-
-def _other_threads() -> list[threading.Thread]:
-    ours = (threading.current_thread(), threading.main_thread())
-    return [t for t in threading.enumerate() if t not in ours and t.is_alive() and not t.daemon]
-
-
-_hooked_in: int | None = None
-# After the driver's own hook, which would fail the meshes, so that this one runs first.
-atexit.register(lambda: _close_all(_fatal_error()))
-os.register_at_fork(after_in_child=_open_sessions.clear)

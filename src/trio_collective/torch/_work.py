@@ -1,60 +1,64 @@
 """The handle that each of torch's calls returns."""
 
-import concurrent.futures
-import threading
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+import trio
 
-from ._session import Future, Session
+from .._driver.futures import Future, ends_within
+from ._session import Session
 from ._transfers import Transfer
 
 
 class Work(dist.Work):  # type: ignore[misc]
-    """A call in progress or, with no `future`, one that has completed."""
+    """A call in progress or, unless it is started, one that has completed."""
 
     def __init__(
-        self,
-        session: Session,
-        outputs: list[Any],
-        future: Future | None = None,
-        transfer: Transfer | None = None,
+        self, session: Session, outputs: list[Any], transfer: Transfer | None = None
     ) -> None:
         super().__init__()
-        self._session, self._outputs = session, outputs
-        self._future, self._transfer = future, transfer
+        self._session, self._outputs, self._transfer = session, outputs, transfer
+        self._future: Future | None = None
+
+    def start(self, post: Callable[..., Future], *args: object) -> Self:
+        try:
+            self._future = post(*args)
+        except BaseException as interrupt:
+            # The call may have its place in the order, and nobody could wait for it.
+            self._session.close(interrupt)
+            raise
+        return self
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Raises `DistBackendError`. After this `timeout`, unlike the group's, the call goes on."""
         if self._future is None:
             return True
-        if timeout:
-            if not self._ends_within(timeout.total_seconds()):
-                raise dist.DistBackendError(
-                    f"wait timed out after {timeout.total_seconds():g} s; the call goes on"
-                )
-        # As on gloo, a transfer may be posted long before anyone needs it.
-        elif self._transfer is not None and not self._ends_within(self._session.timeout):
-            self._session.time_out_transfer(self._transfer)
-        self._ends_within(None)
-        if error := self.exception():
-            raise error
-        return True
-
-    def _ends_within(self, seconds: float | None) -> bool:
-        assert self._future is not None
         try:
-            if seconds is None:
-                self._future.exception()
-            else:
-                concurrent.futures.wait([self._future], min(seconds, threading.TIMEOUT_MAX))
+            ended = self._wait_for(self._future, timeout)
+        except trio.ClosedResourceError:
+            raise self._session.error() from None
         except BaseException as interrupt:
             # Left queued, a `recv` would take a later one's tensor.
             self._session.close(interrupt)
             raise
-        return self._future.done()
+        if timeout and not ended:
+            raise dist.DistBackendError(
+                f"wait timed out after {timeout.total_seconds():g} s; the call goes on"
+            )
+        if error := self.exception():
+            raise error
+        return True
+
+    def _wait_for(self, future: Future, timeout: timedelta | None) -> bool:
+        if timeout:
+            return ends_within(future, timeout.total_seconds())
+        # As on gloo, a transfer may be posted long before anyone needs it.
+        if self._transfer is not None and not ends_within(future, self._session.timeout):
+            self._session.time_out_transfer(self._transfer)
+        return ends_within(future, None)
 
     def is_completed(self) -> bool:
         return self._future is None or self._future.done()

@@ -1,0 +1,92 @@
+"""What becomes of the meshes that are open when their process exits or forks."""
+
+import atexit
+
+# Before our own `atexit` hook, which must run first: theirs waits for children that wait for us.
+import multiprocessing.util
+import os
+import sys
+import threading
+from typing import Protocol
+
+
+class OpenMesh(Protocol):
+    #: Whether an exit that is not known to have failed is a normal end.
+    may_be_left_open: bool
+
+    def fail(self, error: BaseException) -> None: ...
+    def leave(self, error: BaseException | None) -> object: ...
+    def disown(self) -> None: ...
+
+
+_open: dict[OpenMesh, None] = {}
+#: The parent's. Kept, so that no finaliser of a task touches what the parent still uses.
+_disowned: list[OpenMesh] = []
+_hooked_process: int | None = None
+
+
+def register(mesh: OpenMesh) -> None:
+    global _hooked_process
+    _open[mesh] = None
+    if _hooked_process != os.getpid():
+        _hooked_process = os.getpid()
+        multiprocessing.util.Finalize(None, _end_child, exitpriority=0)
+
+
+def unregister(mesh: OpenMesh) -> None:
+    del _open[mesh]
+
+
+def _fatal_error() -> BaseException | None:
+    """The exception with which this process is ending, as far as Python lets a hook know."""
+    error = sys.exception()
+    if error is None and not hasattr(sys, "ps1"):
+        error = getattr(sys, "last_value", None)
+    if isinstance(error, SystemExit) and not error.code:
+        return None
+    return error if isinstance(error, BaseException) else None
+
+
+def _end(meshes: list[OpenMesh], error: BaseException | None) -> None:
+    # A normal end could wait for ever, and would vouch for a body that may have died.
+    unclosed = RuntimeError("the process exited without closing its mesh")
+    errors = {m: unclosed if error is None and not m.may_be_left_open else error for m in meshes}
+    # All are told first, since each may take a moment to hand over its last bytes.
+    for mesh, reason in errors.items():
+        if reason is not None:
+            mesh.fail(reason)
+    for mesh, reason in errors.items():
+        mesh.leave(reason)
+
+
+def _end_child() -> None:
+    """A child of `multiprocessing` waits for its own children next, and may skip `atexit`."""
+    error, awaits_children = _fatal_error(), bool(multiprocessing.active_children())
+
+    def end_after_other_threads() -> None:
+        while others := _other_threads():
+            others[0].join()
+        # The rest may yet be closed by a hook of the program's.
+        _end([mesh for mesh in list(_open) if mesh.may_be_left_open or awaits_children], error)
+
+    # The process lives on until they end, and they may be using a mesh.
+    if _other_threads():
+        threading.Thread(target=end_after_other_threads, daemon=False).start()
+    else:
+        end_after_other_threads()
+
+
+def _other_threads() -> list[threading.Thread]:
+    ours = (threading.current_thread(), threading.main_thread())
+    return [t for t in threading.enumerate() if t not in ours and t.is_alive() and not t.daemon]
+
+
+def _after_fork() -> None:
+    for mesh in _open:
+        mesh.disown()
+    _disowned.extend(_open)
+    _open.clear()
+
+
+atexit.register(lambda: _end(list(_open), _fatal_error()))
+os.register_at_fork(after_in_child=_after_fork)
