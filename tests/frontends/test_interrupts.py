@@ -79,6 +79,17 @@ def test_an_interrupted_asyncio_receive_takes_nothing():
     at_every_point(lambda point: asyncio.run(attempt(point)))
 
 
+def test_an_asyncio_block_that_is_dropped_as_it_joins_leaves_no_thread():
+    async def main():
+        own = await for_asyncio.Listener.bind("127.0.0.1")
+        entering = for_asyncio.open_mesh(0, own, [own.address, "127.0.0.1:1"]).__aenter__()
+        entering.send(None)
+        entering.close()
+
+    asyncio.run(main())
+    until(lambda: not our_threads())
+
+
 # Like any socket, a listener that nobody was given is closed by the collector.
 @pytest.mark.filterwarnings("ignore:unclosed <socket:ResourceWarning")
 @pytest.mark.parametrize("opening", ["mesh", "listener"])

@@ -198,6 +198,7 @@ def test_ctrl_c_fails_the_group_and_leaves_nothing_to_wait_for(job):
             assert (cause.rank, cause.type_name) == (0, "KeyboardInterrupt")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("call", ["send", "recv", "broadcast"])
 @on_ranks(1)
 def test_a_call_that_is_interrupted_as_it_is_posted_did_not_happen_or_fails_the_group(job, call):

@@ -145,7 +145,12 @@ class AsyncBlock(Generic[MeshT]):
         self._requests = host.cancelling()
         driver, joined = self._driver, self._driver.block.joined
         driver.begin()
-        cancelled = await _outwait(host, joined, driver.fail)
+        try:
+            cancelled = await _outwait(host, joined, driver.fail)
+        except BaseException as interrupt:
+            # A signal handler has raised, or the coroutine is being closed.
+            driver.fail(interrupt)
+            raise
         if cancelled is not None:
             await self._leave(cancelled)
             raise cancelled
