@@ -92,7 +92,6 @@ def test_a_killed_rank_is_named_by_every_waiting_and_later_call(job):
         future = works[0].get_future()
     job.meet()
     if job.rank == 1:
-        os.kill(pids[2], signal.SIGKILL)
         for call in [*(work.wait for work in works), lambda: dist.barrier(group)]:
             _, cause = failure_of(call)
             assert (type(cause), cause.rank, cause.pid) == (tc.PeerClosed, 2, pids[2])
@@ -100,7 +99,8 @@ def test_a_killed_rank_is_named_by_every_waiting_and_later_call(job):
             future.wait()
         dist.destroy_process_group()
     elif job.rank == 2:
-        signal.pause()
+        # By itself, or it might die holding the lock of the barrier at which all have met.
+        signal.raise_signal(signal.SIGKILL)
 
 
 @on_ranks(4)
