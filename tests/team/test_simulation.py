@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from trio_collective._team.agreement import Agreement
+from trio_collective._team.messages import INSIDE, Plan, Status
 
 from . import model, stack
 from .oracle import Broken
@@ -26,6 +27,16 @@ def test_the_agreement_keeps_every_promise(seeds):
 )
 def test_real_members_keep_every_promise(seed):
     assert stack.run_seed(seed)["request_stop"] == 1
+
+
+def test_a_mesh_is_not_waited_for_once_a_member_has_turned_to_another_founding():
+    me, voter = "other:1#t", "voter:1#t"
+    agreement = Agreement(me, ["voter:1"])
+    agreement.update(founding="first", plan=Plan(3, (me, voter)), phase=INSIDE)
+    agreement.heard[voter] = Status(voter, "first")
+    assert agreement.absent() == []
+    agreement.heard[voter] = Status(voter, "second", Plan(1, (voter,)), INSIDE)
+    assert agreement.absent() == [voter]
 
 
 def quorum_of_those_heard(self, lives):

@@ -109,6 +109,7 @@ class Agreement:
             life
             for life in me.plan.members
             if (other := self._status_of(life)) is None
+            or self._has_turned_away(other)
             or (self._is_mine(other) and other.number >= me.number and not self._is_inside(other))
         ]
 
@@ -116,8 +117,7 @@ class Agreement:
         """Those of this member's generation that are heard, and have yet to come out of it."""
         members = self._members()
         heard = [self.heard[life] for life in members if life in self.heard]
-        # One that has turned to another founding will never come.
-        coming = [one for one in heard if one.founding in ("", self.status.founding)]
+        coming = [one for one in heard if not self._has_turned_away(one)]
         return [one.life for one in coming if self._life in members and not self._is_voting(one)]
 
     def ports(self) -> list[int] | None:
@@ -375,6 +375,10 @@ class Agreement:
 
     def _is_mine(self, other: Status) -> bool:
         return other.founding == self.status.founding != ""
+
+    def _has_turned_away(self, other: Status) -> bool:
+        """Whether it is in another founding, and is not about to make this one."""
+        return other.founding not in ("", self.status.founding) and not other.founders
 
     def _is_ready(self, other: Status) -> bool:
         return other.phase == WAITING and self._is_mine(other)
