@@ -28,6 +28,13 @@ def pytest_xdist_auto_num_workers(config):
     return None if whole_suite else 0
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("long"):
+            # Under coverage, and beside another long test, some take minutes.
+            item.add_marker(pytest.mark.timeout(600))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("long") and not item.config.getoption("long"):

@@ -273,5 +273,5 @@ def test_waiting_for_room_in_ones_own_mailbox_is_logged(memory, warnings_logged)
                 await mesh.mailbox("box").send(bytes(KiB), to=0)
 
     memory.run(1, body, Settings(stall_warning=10, window=KiB))
-    (report,) = warnings_logged()
+    report, _about_unread_mail = warnings_logged()
     assert "whose own mail no task is taking" in report

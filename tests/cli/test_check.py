@@ -154,8 +154,8 @@ def test_twenty_meshes_start_at_once():
             assert sorted(result.stdout.splitlines()) == [f"[0] {n} {n}", f"[1] {n} {n}"]
 
 
-@pytest.mark.timeout(400)
 @pytest.mark.long
-def test_sixty_four_processes_pass_the_check():
+def test_sixty_four_processes_pass_the_check(monkeypatch):
+    monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)  # It would take minutes.
     with started([*CLI, "check", "-n", "64", "--timeout", "180"]) as job:
         assert_passed(finish(job, deadline=380), 64)

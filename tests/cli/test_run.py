@@ -21,7 +21,7 @@ def test_version():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("", "required: {run,check}"),
+        ("", "required: {run,check,trace}"),
         ("run true", "required: -n"),
         ("run -n 2", "run needs a command"),
         ("run -n 0 true", "from 1 to 4096"),

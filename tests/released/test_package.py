@@ -123,6 +123,8 @@ def parameters(thing):
         listed = inspect.signature(thing).parameters.values()
     except (TypeError, ValueError):
         return []
+    if any(each.name == "engine" for each in listed):
+        return []  # Only the package can make what takes its engine.
     return [(each.name, each.kind.name, each.default is each.empty) for each in listed]
 
 found = {}

@@ -117,8 +117,8 @@ def have_followers_blame_themselves(monkeypatch):
     monkeypatch.setattr(Peers, "tell_all", tell)
 
 
-def have_probes_ignore_frames_in_flight(monkeypatch):
-    monkeypatch.setattr(deadlock, "_really_waits", lambda *_: True)
+def have_probes_ignore_deadlines(monkeypatch):
+    monkeypatch.setattr(deadlock.DeadlockFinder, "_at_rest", lambda *_: True)
 
 
 def send_no_probes(monkeypatch):
@@ -145,7 +145,7 @@ def leave_sockets_open(monkeypatch):
             "wrong data|after a wrong call",
         ),
         (have_followers_blame_themselves, [Kind.RAISE], "blames PeerFailed"),
-        (have_probes_ignore_frames_in_flight, HARMLESS, "blames Deadlock"),
+        (have_probes_ignore_deadlines, HARMLESS, "blames Deadlock"),
         (send_no_probes, [Kind.DEADLOCK], "never ended"),
         (leave_sockets_open, [Kind.NONE], "left <fake socket"),
     ],

@@ -162,4 +162,5 @@ async def test_memory_does_not_grow_with_the_calls(tmp_path, mock_clock, monkeyp
         finally:
             tracemalloc.stop()
 
-    assert peak(2000) < 1.3 * peak(500)
+    # Whatever was kept of each call would take more than 48 bytes.
+    assert peak(4000) - peak(1000) < 3000 * 48
