@@ -241,6 +241,20 @@ def test_over_slow_links_only_the_absent_rank_is_named():
         assert "in no call" in error.activity[9]
 
 
+@pytest.mark.parametrize("size", [3, 17])
+def test_a_rank_that_gives_up_a_moment_later_learns_what_the_first_found(size):
+    async def body(mesh):
+        if mesh.rank == 2:
+            await trio.sleep_forever()
+        # Rank 1's question comes when rank 2 has heard of the failure, and no longer answers.
+        with trio.move_on_at({0: 50, 1: 50.25}.get(mesh.rank, math.inf)):
+            await mesh.world.barrier()
+
+    error = cause(Fake(latency=0.1).outcomes(size, body)[1], Abandoned)
+    assert (error.rank, error.waiting_for) == (1, (2,))
+    assert "in no call" in error.activity[2]
+
+
 def test_statistics_count_the_wait_in_progress(virtual):
     async def body(mesh):
         await trio.sleep(60 * (mesh.rank == 2))

@@ -105,6 +105,18 @@ def test_a_large_payload_is_written_once_for_all_its_readers(monkeypatch):
     assert lent == [0, 0, 0]
 
 
+def test_a_slow_reader_of_few_slots_gets_every_byte(monkeypatch):
+    monkeypatch.setattr(ring, "_STEP", 7)
+    for module in (slots, ring, moving):
+        monkeypatch.setattr(module, "SLOTS", 2)
+    payload = pattern(6 * MiB + 5)
+
+    async def body(mesh):
+        return await mesh.world.broadcast(payload) == payload
+
+    assert Neighbours(rings=True).run(2, body) == [True, True]
+
+
 def test_peers_that_hold_every_slot_do_not_hold_up_one_that_reads():
     deaf = range(2, 2 + slots.SLOTS // ring.MOST_LOANS)
 
