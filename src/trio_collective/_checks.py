@@ -8,7 +8,8 @@ from typing import Any
 
 def as_int(value: Any, what: str) -> int:
     """`value` as a plain int. Raises `TypeError`."""
-    if not isinstance(value, bool):
+    # By name, since numpy 1 lets its own bool pass for an int.
+    if type(value).__name__ not in ("bool", "bool_"):
         with contextlib.suppress(TypeError):
             return operator.index(value)
     raise TypeError(f"{what} must be an int, not {value!r}")

@@ -1,6 +1,7 @@
 """Starting real commands, and making sure that they end."""
 
 import contextlib
+import ctypes
 import os
 import select
 import shutil
@@ -93,15 +94,16 @@ def read_lines(process, count):
 @contextlib.contextmanager
 def all_ending(pids):
     """Check that these processes, alive on entry, end after the block. Linux only."""
-    handles = {pid: os.pidfd_open(pid) for pid in pids}
+    # By number, since conda-forge's Python has no functions for them.
+    syscall, pidfd_send_signal, pidfd_open = ctypes.CDLL(None).syscall, 424, 434
+    handles = {pid: syscall(pidfd_open, pid, 0) for pid in pids}
     try:
         yield
         for pid, handle in handles.items():
             assert select.select([handle], [], [], 30)[0], f"process {pid} was left behind"
     finally:
         for handle in handles.values():
-            with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(handle, signal.SIGKILL)
+            syscall(pidfd_send_signal, handle, signal.SIGKILL, None, 0)
             os.close(handle)
 
 

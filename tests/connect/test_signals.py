@@ -126,7 +126,8 @@ async def main(encrypted):
     far.close()
     stream = trio.SocketStream(near)
     if encrypted:
-        stream = trio.SSLStream(stream, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        stream = trio.SSLStream(stream, context, server_hostname="rank0")
     try:
         async with wrap_streams(1, {0: stream}):
             pass

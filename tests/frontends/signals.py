@@ -29,7 +29,9 @@ class Signal:
         #: Where, if it did.
         self.came = ""
 
-    def _count(self, frame, event, _):
+    def _count(self, frame, event, builtin):
+        if event == "c_return" and builtin.__name__ == "__enter__":
+            return  # From 3.14 a `with` reports this, though only Python itself can guard it.
         if event in ("call", "c_return") and not _is_exempt(frame):
             self._left -= 1
             if self._left < 0:

@@ -49,7 +49,7 @@ def test_a_rank_that_is_stopped_beyond_unresponsive_is_lost_and_learns_so_on_wak
 @pytest.mark.parametrize("shared_memory", ["0", "1"])
 def test_sending_to_a_killed_peer_raises_no_sigpipe(shared_memory):
     source = """
-        import select, trio
+        import ctypes, select, trio
         from trio_collective import causes, join_mesh
 
         async def main():
@@ -57,7 +57,7 @@ def test_sending_to_a_killed_peer_raises_no_sigpipe(shared_memory):
                 pids = await mesh.world.all_gather_object(os.getpid())
                 if rank == 1:
                     await trio.sleep_forever()
-                gone = os.pidfd_open(pids[1])
+                gone = ctypes.CDLL(None).syscall(434, pids[1], 0)  # conda has no os.pidfd_open
                 os.kill(pids[1], signal.SIGKILL)
                 select.select([gone], [], [])
                 # With no turn of the loop in between, so that nothing has noticed.

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import socket
 
 import pytest
 
@@ -74,6 +75,7 @@ def test_with_a_secret_the_dialler_is_told_both_versions(as_released, released_r
 
 
 @linux_only
+@pytest.mark.skipif(not hasattr(socket, "TCP_NOTSENT_LOWAT"), reason="0.1.0 cannot run here")
 @pytest.mark.parametrize("released_rank", [0, 1])
 def test_on_the_rust_crates_wire_they_talk(as_released, released_rank):
     with mixed_pair(as_released, released_rank, "TS_COLLECTIVE") as pair:
