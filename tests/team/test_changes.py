@@ -167,6 +167,19 @@ async def test_without_a_quorum_the_error_says_whom_it_lacks_and_why(autojump_cl
     assert any(note.startswith(crew.voters[0]) and "refused" in note for note in cause.__notes__)
 
 
+async def test_a_long_wait_for_a_quorum_is_logged_once(autojump_clock, caplog):
+    async with open_crew(3) as crew:
+        crew.start(0, 1, 2)
+        await crew.together(0, 1, 2)
+        crew.cluster.crash(0)
+        crew.restart(1)
+        await crew.errors(within=400)
+    [report] = [text for text in caplog.messages if text.startswith(f"{crew.voters[2]} has waited")]
+    lacked = ", ".join(crew.addresses(0, 1))
+    assert f"60 s for a generation, with 1 of 3 voters; it lacks {lacked}\n" in report
+    assert f"{crew.voters[1]} has restarted" in report
+
+
 async def test_when_every_voter_has_restarted_the_team_starts_again(autojump_clock):
     async with open_crew(2, 1) as crew:
         crew.start(0, 1, 2)

@@ -2,16 +2,18 @@
 
 import contextlib
 import logging
+import re
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import trio
 
 from trio_collective import Pickle, Settings, Wire, join_team
 
-from ..cli.support import linux_only, read_lines, started
+from ..cli.support import CLI, complete, linux_only, read_lines, started
 from ..connect.support import reserved
 from .support import open_crew
 
@@ -163,3 +165,12 @@ def test_a_frozen_process_is_dropped_and_rejoins_when_it_wakes():
         finally:
             members[0].send_signal(signal.SIGCONT)
         assert [wait_for(member, 3) for member in members] == [2, 0, 1]
+
+
+def test_the_manuals_program_for_one_machine_runs():
+    page = (Path(__file__).parents[2] / "docs/teams.md").read_text()
+    [program] = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    with reserved() as address:
+        program = program.replace("600", "3").replace("29400", address.rpartition(":")[2])
+        result = complete([*CLI, "run", "-n", "3", sys.executable, "-c", program])
+    assert result.stdout.count("counted to 3") == 3, result.stderr

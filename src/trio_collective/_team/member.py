@@ -184,6 +184,7 @@ class Member:
     async def _wait(self, deadline: float) -> bool:
         agreement = self._agreement
         patient, linger_until = True, math.inf
+        report_at = trio.current_time() + self._options.settings.stall_warning
         while not (agreement.status.is_over or agreement.may_go()):
             now, status = trio.current_time(), agreement.status
             if patient:
@@ -198,12 +199,16 @@ class Member:
                 return True
             if now >= linger_until:
                 raise self._no_quorum("this member was asked to leave, and so waits no longer")
+            if now >= report_at:
+                report_at = math.inf
+                self._report_wait()
             if status.resting and now >= self._rest_until:
                 self._become(resting=False)
                 continue
             await self._sleep_until(
                 min(
                     deadline,
+                    report_at,
                     math.inf if patient else linger_until,
                     self._rest_until if status.resting else math.inf,
                     self._check_disputes(now),
@@ -220,21 +225,38 @@ class Member:
             raise self._could_not_go_on(HandshakeError(reason))
         return since + _DISPUTE_TIME
 
+    def _report_wait(self) -> None:
+        cause = self._explain_wait()
+        unreached = [voter for voter in cause.voters if voter not in cause.reached]
+        logger.warning(
+            "%s has waited %.3g s for a generation, with %d of %d voters%s%s",
+            address_of(self.life),
+            self._options.settings.stall_warning,
+            len(cause.reached),
+            len(cause.voters),
+            printable(f"; it lacks {', '.join(unreached)}") if unreached else "",
+            "".join(f"\n  {note}" for note in getattr(cause, "__notes__", ())),
+        )
+
     def _no_quorum(self, why: str | None = None) -> CollectiveErrorGroup:
+        return self._could_not_go_on(self._explain_wait(why))
+
+    def _explain_wait(self, why: str | None = None) -> NoQuorum:
         agreement = self._agreement
         here = {self.life, *agreement.heard}
         voters = tuple(map(address_of, agreement.voters)) or self._options.own.voters
         reached = set(map(address_of, here.intersection(agreement.voters or here)))
         cause = NoQuorum(tuple(voter for voter in voters if voter in reached), voters)
         notes = [
-            f"{voter} has restarted, and has no vote until the others admit it"
+            f"{voter} has restarted, and has no vote until a quorum admits it, "
+            "or every voter has restarted"
             for voter in voters
             if voter not in reached and voter in map(address_of, here)
         ]
         notes += [f"{address_of(life)} has not come round its loop" for life in agreement.awaited()]
         for note in filter(None, [why, *notes, self._last_trouble, *self.contacts.notes.values()]):
             cause.add_note(note)
-        return self._could_not_go_on(cause)
+        return cause
 
     def _could_not_go_on(self, cause: CollectiveError) -> CollectiveErrorGroup:
         return CollectiveErrorGroup(f"{address_of(self.life)} could join no generation", [cause])
