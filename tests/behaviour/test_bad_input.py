@@ -105,7 +105,7 @@ MISTAKES = [
     (lambda m: m.world.all_to_all_array(np.ones(())), ValueError, r"3 members.*\[\]"),
     (lambda m: m.world.broadcast_array([1]), TypeError, "array must be .* not list"),
     (lambda m: m.world.broadcast_array(None, out=np.ones(1)), TypeError, "not NoneType"),
-    (lambda m: m.world.scatter_array(None, root=1), TypeError, "array must be .* NoneType"),
+    (lambda m: m.world.scatter_array(None, root=1), TypeError, "array is None, so pass out="),
     (lambda m: m.world.gather_array(np.array([None])), TypeError, "holds Python objects"),
     (lambda m: m.world.gather_array(np.zeros(1, "V0")), TypeError, "no bytes"),
     (lambda m: m.world.gather_array(OnAnotherDevice()), TypeError, "device 2; copy it"),

@@ -159,3 +159,8 @@ def test_sixty_four_processes_pass_the_check(monkeypatch):
     monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)  # It would take minutes.
     with started([*CLI, "check", "-n", "64", "--timeout", "180"]) as job:
         assert_passed(finish(job, deadline=380), 64)
+
+
+def test_a_misspelt_variable_is_pointed_out_once():
+    result = complete([*CLI, "check", "-n", "2"], {"TRIO_COLLECTIVE_TLS_CERT": "member.pem"})
+    assert result.stderr.count("did you mean TRIO_COLLECTIVE_TLS_CERTIFICATE?") == 1

@@ -181,6 +181,29 @@ async def test_without_torch_the_ranks_meet_at_master_addr_itself(monkeypatch):
     assert_formed(await run_hosts(*members(by_rendezvous, 3, at=None, variables=variables)))
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("TRIO_COLLECTIVE_TLS_CERT", "TLS_CERTIFICATE"),
+        ("TRIO_COLLECTIVE_SECERT", "SECRET"),
+        ("trio_collective_shared_memory", "SHARED_MEMORY"),
+        ("TRIO_COLLECTIVE_SECRET", None),
+        ("TRIO_COLLECTIVE_SERVICE_HOST", None),
+    ],
+)
+async def test_a_misspelt_variable_is_logged(typed, meant, caplog):
+    with launched_with({typed: "1"}):
+        async with join_mesh(rank=0, size=1):
+            pass
+    expected = [f"{typed} is ignored: did you mean TRIO_COLLECTIVE_{meant}?"] if meant else []
+    assert caplog.messages == expected
+
+
+def test_a_plain_with_says_what_to_write():
+    with pytest.raises(TypeError, match="use `async with`"), join_mesh():
+        pass
+
+
 def test_placement_needs_a_launcher_but_no_address():
     with launched_with(HYDRA):
         assert placement() == Placement(rank=7, size=8)

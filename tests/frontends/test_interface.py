@@ -70,3 +70,8 @@ def test_mypy_infers_the_results_and_rejects_the_mistakes():
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_a_plain_with_under_asyncio_says_what_to_write():
+    with pytest.raises(TypeError, match="use `async with`"), trio_collective.asyncio.join_mesh():
+        pass

@@ -69,8 +69,7 @@ def recycle(seat: Seat, parts: dict[int, bytes]) -> None:
 
 
 async def broadcast(seat: Seat, array: Any, root: int, out: Any, label: Label) -> Any:
-    only_out = array is None and out is not None and seat.index != root
-    values = view_of(out, "out") if only_out else view_of(array, "array")
+    values = _view_of_out(out) if array is None and seat.index != root else view_of(array, "array")
     call = call_on(seat, "broadcast_array", label, values, values.shape, root)
     result = result_for(values, values.shape, out)
     if seat.index == root:
@@ -95,8 +94,8 @@ async def gather(seat: Seat, array: Any, root: int | None, out: Any, label: Labe
 
 
 async def scatter(seat: Seat, array: Any, root: int, out: Any, label: Label) -> Any:
-    if array is None and out is not None and seat.index != root:
-        values = view_of(out, "out")
+    if array is None and seat.index != root:
+        values = _view_of_out(out)
         shape = values.shape
     else:
         values = view_of(array, "array")
@@ -118,6 +117,12 @@ async def all_to_all(seat: Seat, array: Any, out: Any, label: Label) -> Any:
     takes, keeps = [*seat.channels.items()], (seat.index, seat.index)
     await _move(seat, call, values, result, shape, _row_each(seat), takes, keeps)
     return result.owner
+
+
+def _view_of_out(out: Any) -> View:
+    if out is None:
+        raise TypeError("array is None, so pass out=: every member must know the dtype and shape")
+    return view_of(out, "out")
 
 
 def _row_each(seat: Seat) -> list[tuple[int, Sequence[Channel]]]:

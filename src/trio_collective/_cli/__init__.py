@@ -9,6 +9,7 @@ from pathlib import Path
 
 import attrs
 
+from .._connect.variables import NOTES_VARIABLE, find_misspellings, read_variable
 from .._wire.limits import MAX_RANKS
 
 _GRACE = 5.0
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         from .trace import trace
 
         return trace(options.directory, options.output, sys.stdout)
+    if read_variable(NOTES_VARIABLE) is None:  # Otherwise the launcher has said it.
+        sys.stderr.writelines(f"trio-collective: {warning}\n" for warning in find_misspellings())
     # Each part is imported only when needed: a rank can do without fork and POSIX signals.
     if options.action == "check" and options.size is None:
         from .check import check

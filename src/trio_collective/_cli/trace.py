@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TextIO
 
+from .._connect.variables import TRACE_VARIABLE
 from .._text import printable
 from .._trace.merging import NoTrace, merge
-from .._trace.recording import TRACE_VARIABLE
 
 
 def trace(directory: Path, output: Path, summary: TextIO) -> int:

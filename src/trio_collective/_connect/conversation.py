@@ -21,7 +21,9 @@ from .listener import host_of
 from .tls import Contexts
 
 _SPEAKS_TS: Final = "speaks Wire.TS_COLLECTIVE, and this rank Wire.NATIVE"
-_USES_TLS: Final = "uses TLS, and this rank does not; set Settings.tls on every rank, or on none"
+_USES_TLS: Final = (
+    "uses TLS, and this rank does not; set Settings.tls, or its variables, on every rank or on none"
+)
 _USES_NO_TLS: Final = "does not use TLS 1.3, and this rank does"
 #: A write of this many bytes finds room in any socket whose reader keeps to the protocol.
 _SURE_TO_FIT: Final = 2048

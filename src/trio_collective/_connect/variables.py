@@ -1,5 +1,7 @@
 """The environment variables of this library's own, and the one way to read any variable."""
 
+import difflib
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -9,17 +11,22 @@ from typing import Final
 import attrs
 
 from .._settings import TLS, Settings, Wire
+from .._text import printable
 
 RANK_VARIABLE: Final = "TRIO_COLLECTIVE_RANK"
 SIZE_VARIABLE: Final = "TRIO_COLLECTIVE_SIZE"
 RENDEZVOUS_VARIABLE: Final = "TRIO_COLLECTIVE_RENDEZVOUS"
 SECRET_VARIABLE: Final = "TRIO_COLLECTIVE_SECRET"
 SHARED_MEMORY_VARIABLE: Final = "TRIO_COLLECTIVE_SHARED_MEMORY"
+TRACE_VARIABLE: Final = "TRIO_COLLECTIVE_TRACE"
+SEED_VARIABLE: Final = "TRIO_COLLECTIVE_SEED"
 #: The file in which the ranks of `trio-collective run` say why they failed.
 NOTES_VARIABLE: Final = "_TRIO_COLLECTIVE_NOTES"
 #: Repeats the secret if a launcher made it up, and the user asked for none.
 _UNASKED_VARIABLE: Final = "_TRIO_COLLECTIVE_UNASKED_SECRET"
 _TLS_VARIABLES: Final = [f"TRIO_COLLECTIVE_TLS_{field.name.upper()}" for field in attrs.fields(TLS)]
+_KNOWN: Final = [RANK_VARIABLE, SIZE_VARIABLE, RENDEZVOUS_VARIABLE, SECRET_VARIABLE]
+_KNOWN.extend([SHARED_MEMORY_VARIABLE, TRACE_VARIABLE, SEED_VARIABLE, *_TLS_VARIABLES])
 
 #: The only way to the environment, so that ranks in one process can each have their own.
 environment: ContextVar[Mapping[str, str]] = ContextVar("environment", default=os.environ)
@@ -47,6 +54,18 @@ def need_number(name: str, *, because_of: str) -> int:
     return number
 
 
+def find_misspellings() -> list[str]:
+    """A warning for each variable that looks like one of ours, and is none."""
+    prefix, warnings = "TRIO_COLLECTIVE_", []
+    endings = [known.removeprefix(prefix) for known in _KNOWN]
+    for name in environment.get():
+        if name.upper().startswith(prefix) and name not in _KNOWN:
+            # Only near misses: Kubernetes makes such names of a service called trio-collective.
+            for near in difflib.get_close_matches(name.upper().removeprefix(prefix), endings, 1):
+                warnings.append(f"{printable(name)} is ignored: did you mean {prefix}{near}?")
+    return warnings
+
+
 def _is_turned_off(name: str) -> bool:
     text, off = read_variable(name) or "1", ("0", "false", "no", "off")
     if text.lower() not in (*off, "1", "true", "yes", "on"):
@@ -69,6 +88,8 @@ def complete_settings(settings: Settings | None, *, secret: bool, tls: bool) -> 
     Raises:
         TypeError, ValueError: naming the argument or the variable that is wrong.
     """
+    for warning in find_misspellings():
+        logging.getLogger("trio_collective").warning("%s", warning)
     if settings is None:
         settings = Settings()
     elif not isinstance(settings, Settings):

@@ -11,7 +11,7 @@ import contextlib
 import functools
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from .._errors import CollectiveErrorGroup
 from .block import Opener, Withdrawn
@@ -137,6 +137,12 @@ class AsyncBlock(Generic[MeshT]):
         self._driver, self._wrap = Driver(opener, asyncio.CancelledError), wrap
         self._host: asyncio.Task[Any] | None = None
         self._in_body = self._cancelled_host = False
+
+    def __enter__(self) -> NoReturn:
+        raise TypeError("use `async with`; or, without asyncio, trio_collective.blocking")
+
+    def __exit__(self, *_: object) -> None:
+        """Python looks for this before it calls `__enter__`."""
 
     async def __aenter__(self) -> MeshT:
         if self._host is not None:

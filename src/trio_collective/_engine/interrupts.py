@@ -4,7 +4,7 @@ import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import ParamSpec, TypeVar, cast
+from typing import NoReturn, ParamSpec, TypeVar, cast
 
 from trio.lowlevel import enable_ki_protection
 
@@ -31,6 +31,12 @@ def protected_context(
 class _Protected(AbstractAsyncContextManager[T]):
     def __init__(self, steps: AsyncGenerator[T, None]) -> None:
         self._steps, self._entered = steps, False
+
+    def __enter__(self) -> NoReturn:
+        raise TypeError("use `async with`; or, without trio, trio_collective.blocking")
+
+    def __exit__(self, *_: object) -> None:
+        """Python looks for this before it calls `__enter__`."""
 
     @enable_ki_protection
     async def __aenter__(self) -> T:

@@ -26,12 +26,11 @@ import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from .._connect.variables import read_variable
+from .._connect.variables import TRACE_VARIABLE, read_variable
 from .._engine.engine import Engine
 from .._errors import CollectiveError
 from .._tag import Tag
 
-TRACE_VARIABLE: Final = "TRIO_COLLECTIVE_TRACE"
 VERSION: Final = 1
 FILE_PATTERN: Final = "rank*.jsonl"
 #: For `last`, in a call that waited for no rank.
@@ -171,7 +170,9 @@ class Recorder:
 
     def _give_up(self, error: Exception) -> None:
         self._broken = True
-        logger.warning("cannot write the trace that %s asks for: %s", TRACE_VARIABLE, error)
+        logger.warning(
+            "cannot write the trace in the directory that %s names: %s", TRACE_VARIABLE, error
+        )
 
 
 def _in_brief(error: BaseException | None) -> str | None:

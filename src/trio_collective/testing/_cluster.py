@@ -13,7 +13,6 @@ import trio
 from .._checks import as_int
 from .._connect import variables
 from .._text import printable
-from .._trace.recording import TRACE_VARIABLE
 from ._hooks import running_as
 from ._job import Job, Life, blame, open_job
 from ._network import FakeNetwork
@@ -187,7 +186,7 @@ class Cluster:
             variables.RANK_VARIABLE: str(rank),
             variables.SIZE_VARIABLE: str(self._size),
             variables.RENDEZVOUS_VARIABLE: self._rendezvous,
-            TRACE_VARIABLE: variables.read_variable(TRACE_VARIABLE) or "",
+            variables.TRACE_VARIABLE: variables.read_variable(variables.TRACE_VARIABLE) or "",
         }
         variables.environment.set(own)  # First, so that a secret in the test's shell is not seen.
         own |= variables.secret_variables(_SECRET)

@@ -14,6 +14,7 @@ from typing import Any, Protocol, TypeVar, TypeVarTuple
 import trio
 import trio.testing
 
+from .._connect.variables import SEED_VARIABLE
 from .._engine.hooks import Observed, identity, observer
 from .._text import printable
 from ._detector import Watch, unsupported_trio, waiting_lines, watching
@@ -21,7 +22,6 @@ from ._detector import Watch, unsupported_trio, waiting_lines, watching
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-_SEED_VARIABLE = "TRIO_COLLECTIVE_SEED"
 _LOG_LINES_KEPT = 100
 
 #: The seed of the enclosing `simulated` run.
@@ -86,7 +86,7 @@ def simulated(seeds: Iterable[int]) -> _Run:
                 if log:
                     title = "the end of the log" if len(log) == log.maxlen else "the log"
                     error.add_note("\n  ".join([f"{title} of seed {seed} alone:", *log]))
-                error.add_note(f"with seed {seed}; to replay it, set {_SEED_VARIABLE}={seed}")
+                error.add_note(f"with seed {seed}; to replay it, set {SEED_VARIABLE}={seed}")
                 raise
             finally:
                 current_seed.reset(token)
@@ -155,11 +155,11 @@ async def _watched(main: Callable[[], Awaitable[T]]) -> T:
 
 
 def _seed_to_replay() -> list[int]:
-    text = os.environ.get(_SEED_VARIABLE, "")
+    text = os.environ.get(SEED_VARIABLE, "")
     try:
         return [int(text)] if text else []
     except ValueError:
-        raise ValueError(f"{_SEED_VARIABLE} must be an integer, not {text!r}") from None
+        raise ValueError(f"{SEED_VARIABLE} must be an integer, not {text!r}") from None
 
 
 def _refuse_trio_fixtures(async_fn: object) -> None:
