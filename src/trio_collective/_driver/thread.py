@@ -19,8 +19,9 @@ import trio
 
 from .jobs import Reply
 
-#: Seconds for which the event loop may stand still for a caller's next call.
-_LINGER: Final = 100e-6
+#: Seconds for which the event loop may stand still for a caller's next call. It covers the
+#: work between the two gathers of torch's `all_gather_object`.
+_LINGER: Final = 500e-6
 #: Seconds between tries to retire, while a caller may be about to bring a task.
 _RETRY: Final = 0.005
 #: A `join` in a signal handler that has interrupted another would never return.
