@@ -146,7 +146,7 @@ async def test_calls_reach_the_file_while_the_mesh_runs(traces, autojump_clock):
 async def test_memory_does_not_grow_with_the_calls(tmp_path, mock_clock, monkeypatch):
     monkeypatch.setattr(delays, "_MOST_OPEN_CALLS", 50)
     monkeypatch.setattr(recording, "_MOST_TAGS", 50)
-    monkeypatch.setattr(recording, "_MOST_HELD_BYTES", 5000)
+    monkeypatch.setattr(recording, "_MOST_HELD_CALLS", 50)
 
     def peak(count):
         directory, places = tmp_path / str(count), [("a", 1), ("b", 2)]

@@ -145,7 +145,8 @@ class Call(Wait):
             lane.calls += 1
             waits.recent.append((plan.tag, self.sequence))
         if waits.listeners:
-            waits.ended(plan.tag, self.sequence, self.began, self._last)
+            for listener in waits.listeners:
+                listener(plan.tag, self.sequence, self.began, waits.now(), self._last)
 
     def _give_up(self) -> None:
         for channel, outgoing in self.unsent:

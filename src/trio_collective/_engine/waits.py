@@ -189,13 +189,10 @@ class Waits:
             del self._others[wait]
             if mailbox is not None:
                 mailbox.waited += self.now() - wait.began
-            if self.listeners:
+            for listener in self.listeners:
                 awaited = wait.awaited() or awaited
-                self.ended(wait.tag, 0, wait.began, awaited[0] if len(awaited) == 1 else None)
-
-    def ended(self, tag: Tag, sequence: int, began: float, last: int | None) -> None:
-        for listener in self.listeners:
-            listener(tag, sequence, began, self.now(), last)
+                last = awaited[0] if len(awaited) == 1 else None
+                listener(wait.tag, 0, wait.began, self.now(), last)
 
     def recent_calls(self) -> tuple[Tag, ...]:
         return tuple(attrs.evolve(tag, sequence=sequence) for tag, sequence in self.recent)

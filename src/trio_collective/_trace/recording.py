@@ -37,7 +37,7 @@ FILE_PATTERN: Final = "rank*.jsonl"
 NOBODY: Final = -1
 
 _MOST_TAGS: Final = 256
-_MOST_HELD_BYTES: Final = 1 << 16
+_MOST_HELD_CALLS: Final = 500
 # With no timer, this is how much of its last activity a killed rank can take with it.
 _LONGEST_HELD_SECONDS: Final = 0.1
 
@@ -103,6 +103,7 @@ class Recorder:
             "epoch": round((self._entered + lead) * 1e6),
             "serial": next(_serials),
         }
+        self._calls: list[tuple[Tag, int, float, float, int | None]] = []
         self._held = bytearray()
         self._path = Path(directory, f"rank{rank}-{secrets.token_hex(6)}.jsonl")
         self._broken = False
@@ -117,15 +118,24 @@ class Recorder:
     def note_call(
         self, tag: Tag, sequence: int, began: float, ended: float, last: int | None
     ) -> None:
-        _, template = self._templates.get(id(tag)) or self._prepare(tag)
-        entered, held = self._entered, self._held
-        last = NOBODY if last is None else last
-        held += template % (sequence, (began - entered) * 1e6, (ended - entered) * 1e6, last)
-        if ended >= self._write_by or len(held) >= _MOST_HELD_BYTES:
+        self._calls.append((tag, sequence, began, ended, last))
+        if ended >= self._write_by or len(self._calls) >= _MOST_HELD_CALLS:
             self._write_by = ended + _LONGEST_HELD_SECONDS
+            self._spell_calls()
             self._write()
 
+    def _spell_calls(self) -> None:
+        """Many at once, which is much quicker than each between two calls."""
+        calls, self._calls = self._calls, []
+        entered, held, previous = self._entered, self._held, None
+        for tag, sequence, began, ended, last in calls:
+            if tag is not previous:
+                previous, template = self._templates.get(id(tag)) or self._prepare(tag)
+            last = NOBODY if last is None else last
+            held += template % (sequence, (began - entered) * 1e6, (ended - entered) * 1e6, last)
+
     def finish(self, error: BaseException | None) -> None:
+        self._spell_calls()
         left = int((trio.current_time() - self._entered) * 1e6)
         self._add({"left": left, "error": _in_brief(error)})
         self._write()
