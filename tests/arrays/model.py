@@ -73,7 +73,8 @@ def _fold_numbers(operands, op):
     if isinstance(operands[0], list):
         return [_fold_numbers(column, op) for column in zip(*operands, strict=True)]
     # On arrays of objects, numpy's operators are Python's.
-    total = UFUNCS[op].reduce(np.array(operands, object))
+    with np.errstate(all="ignore"):
+        total = UFUNCS[op].reduce(np.array(operands, object))
     return total / len(operands) if op is Reduce.MEAN else total
 
 

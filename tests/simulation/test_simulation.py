@@ -46,6 +46,11 @@ def test_the_first_seeds_keep_the_promises():
         run_seed(seed)
 
 
+def test_a_crash_while_slow_links_connect_is_not_blamed_on_those_that_hang_up():
+    plan = run_seed(8012).plan
+    assert (plan.fault.kind, plan.fault.after, plan.latency[1]) == (Kind.CRASH, "start", 1.25)
+
+
 @pytest.mark.long
 @pytest.mark.usefixtures("no_replay")
 def test_every_kind_of_fault_is_struck_and_reported():

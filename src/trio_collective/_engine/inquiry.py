@@ -19,6 +19,10 @@ _ACTIVITY_LENGTH: Final = 600
 _LONGEST_ROUND_TRIP: Final = 10.0
 
 
+def two_round_trips(peers: Iterable[Peer]) -> float:
+    return 2 * min(max((peer.round_trip for peer in peers), default=0), _LONGEST_ROUND_TRIP)
+
+
 def summarise(tags: Iterable[Tag]) -> tuple[Tag, ...]:
     """Leave out the members, which can be many."""
     return tuple(attrs.evolve(tag, members=()) for tag in tags)
@@ -40,7 +44,6 @@ class Inquirer:
     async def ask(self, ranks: Iterable[int], about: Tag, patience: float) -> dict[int, Status]:
         """Return the status of each of `ranks` that answers in `patience` and two round trips."""
         peers = [self._peers[rank] for rank in ranks if rank in self._peers]
-        round_trip = min(max((peer.round_trip for peer in peers), default=0), _LONGEST_ROUND_TRIP)
         # The tag may be a peer's, and JSON can carry a lone surrogate.
         route = LANE + about.lane.encode(errors="replace") if about.lane else DEFAULT_LANE
         question = _Question(route, next(self._serials))
@@ -53,7 +56,7 @@ class Inquirer:
 
         self._open.append(question)
         try:
-            with trio.move_on_after(patience + 2 * round_trip):
+            with trio.move_on_after(patience + two_round_trips(peers)):
                 await self._peers.wait_until(all_in)
         finally:
             self._open.remove(question)

@@ -16,7 +16,7 @@ from .blame import Blame
 from .call import Call
 from .channel import Channel
 from .deadlock import DeadlockFinder
-from .inquiry import Inquirer
+from .inquiry import Inquirer, two_round_trips
 from .mismatch import explain_mismatch
 from .peer import Peer, Peers
 from .session import Session
@@ -108,7 +108,7 @@ class NativeSession(Session):
         peer = self.peers.get(-1 if cause.rank is None else cause.rank)
         if peer is not None and not peer.ready and not peer.lost:
             # A rank that hears of a failure in mid-handshake hangs up without passing it on.
-            with trio.move_on_after(_NOTICE_WHILE_FORMING):
+            with trio.move_on_after(_NOTICE_WHILE_FORMING + two_round_trips(self.peers.values())):
                 await self._state.decided.wait()
 
     def probe(self, call: Call) -> None:
