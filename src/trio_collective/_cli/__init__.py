@@ -23,7 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         return trace(options.directory, options.output, sys.stdout)
     if read_variable(NOTES_VARIABLE) is None:  # Otherwise the launcher has said it.
-        sys.stderr.writelines(f"trio-collective: {warning}\n" for warning in find_misspellings())
+        for warning in find_misspellings():
+            print(f"trio-collective: {warning}", file=sys.stderr)
     # Each part is imported only when needed: a rank can do without fork and POSIX signals.
     if options.action == "check" and options.size is None:
         from .check import check
