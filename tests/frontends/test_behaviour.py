@@ -19,8 +19,10 @@ DOES_NOT_APPLY = {
     # These need trio after all, in a helper or for virtual time.
     "test_an_error_raised_while_handling_a_failure_stays_the_bodys_own",
     "test_they_are_named_through_a_tree_too",
-    # Over sockets, which rank meets the mismatch first is left to chance.
+    # A thread may hear of the mismatch before it has made its call, and so cannot take sides.
     "test_everyone_else_names_the_rank_that_strays",
+    "test_lengths_on_two_sides_of_a_threshold_are_a_length_mismatch",
+    "test_lengths_that_pick_different_algorithms_are_a_length_mismatch",
     # Only trio has `wrap_streams`.
     "test_a_trusting_pickle_needs_no_secret_off_tcp",
 }
