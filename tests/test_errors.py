@@ -134,6 +134,11 @@ MESSAGES = {
         "the team could form no generation in time: of its voters, this member reached a:1, "
         "and did not reach b:1, c\\x1b:1",
     ),
+    "no quorum, with every voter reached": (
+        NoQuorum(("a:1", "b:1"), ("a:1", "b:1")),
+        "the team could form no generation in time, though this member reached every voter: "
+        "a:1, b:1",
+    ),
     "transport, with no peer": (TransportError("the port is taken"), "the port is taken"),
 }
 LEAVES = [situate(error, 0, {2: ("node2", 77)}) for error, _ in MESSAGES.values()]

@@ -276,10 +276,12 @@ class NoQuorum(CollectiveError):
         def listed(addresses: Iterable[str]) -> str:
             return printable(", ".join(addresses)) or "none"
 
-        unreached = (voter for voter in self.voters if voter not in self.reached)
-        return (
-            f"the team could form no generation in time: of its voters, this member reached "
-            f"{listed(self.reached)}, and did not reach {listed(unreached)}"
+        unreached = [voter for voter in self.voters if voter not in self.reached]
+        return "the team could form no generation in time" + (
+            f": of its voters, this member reached {listed(self.reached)}, "
+            f"and did not reach {listed(unreached)}"
+            if unreached
+            else f", though this member reached every voter: {listed(self.reached)}"
         )
 
 

@@ -214,6 +214,31 @@ async def test_names_may_resolve_late_and_move(autojump_clock):
         await crew.stop(3)
 
 
+async def regroup_behind_a_firewall(crew, monkeypatch):
+    """From the second generation on, member 2 reaches the others' team ports alone."""
+    crew.start(0, 1, 2, 3, timeout=60)
+    await crew.together(0, 1, 2, 3)
+    monkeypatch.setattr(crew.teams[2]._member.contacts, "host_of", lambda life: "rank4")
+    crew.cluster.crash(3)
+
+
+async def test_blocked_mesh_ports_end_in_an_error_that_says_so(autojump_clock, monkeypatch):
+    async with open_crew(4, 1) as crew:
+        await regroup_behind_a_firewall(crew, monkeypatch)
+        errors = await crew.errors(within=70)
+    found = [only_cause(errors[host], NoQuorum) for host in range(3)]
+    assert all("did not connect in time" in "".join(cause.__notes__) for cause in found)
+
+
+async def test_the_team_carries_on_once_its_mesh_ports_open(autojump_clock, monkeypatch):
+    async with open_crew(4, 1) as crew:
+        await regroup_behind_a_firewall(crew, monkeypatch)
+        await trio.sleep(40)
+        monkeypatch.undo()
+        assert (await crew.together(0, 1, 2, within=10)).left == crew.addresses(3)
+        await crew.stop(0)
+
+
 async def test_each_member_logs_a_change_once_with_its_reason(caplog, autojump_clock):
     caplog.set_level(logging.INFO, "trio_collective")
     async with open_crew(4) as crew:
