@@ -1,9 +1,13 @@
 """Who is named for keeping the others waiting."""
 
+import itertools
+
 import pytest
 import trio
 
 from trio_collective import Reduce
+from trio_collective._tag import Tag
+from trio_collective._trace.recording import Recorder
 from trio_collective.testing import FakeNetwork, run_ranks
 
 from .support import change_header, delays_by_rank, file_of, merged
@@ -38,6 +42,25 @@ async def test_a_rank_that_was_held_up_is_not_blamed_for_being_late(traces, auto
 
     await run(4, main)
     assert only_large(delays_by_rank(merged(traces)[0])) == {3: 3.0}
+
+
+@pytest.mark.parametrize("ranks", list(itertools.permutations(range(3))), ids=str)
+@pytest.mark.parametrize("meshes", [1, 2])
+@pytest.mark.parametrize("ends_at", [1, 1.5], ids=["all in one instant", "the late rank last"])
+async def test_blame_does_not_depend_on_who_ends_first(
+    tmp_path, mock_clock, ranks, meshes, ends_at
+):
+    late, held_up, waiting = ranks
+    places = [("host", 100 + rank) for rank in range(3)]
+    files = [[Recorder(str(tmp_path), rank, places) for rank in range(3)] for _ in range(meshes)]
+    first, second = (Tag("barrier", n, 0, tuple(sorted(ranks[n : n + 2]))) for n in (0, 1))
+    files[-1][late].note_call(first, 1, 1, ends_at, None)
+    files[-1][held_up].note_call(first, 1, 0, 1, late)
+    files[0][held_up].note_call(second, 1, 1, 1, None)
+    files[0][waiting].note_call(second, 1, 0, 1, held_up)
+    for recorder in itertools.chain(*files):
+        recorder.finish(None)
+    assert delays_by_rank(merged(tmp_path)[0]) == {late: 2.0}
 
 
 @pytest.mark.parametrize("later_has_a_file", [True, False])

@@ -110,6 +110,18 @@ async def test_a_process_keeps_its_name_through_several_meshes(traces, autojump_
     assert (report.problems, delays_by_rank(report)) == ([], {2: 4.0})
 
 
+async def test_one_instant_is_the_same_microsecond_in_every_mesh(tmp_path, mock_clock):
+    recorders = []
+    for _ in range(20):
+        mock_clock.jump(1 / 7)
+        recorders.append(recording.Recorder(str(tmp_path), 0, [("host", 1)]))
+    for recorder in recorders:
+        recorder.note_call(Tag("barrier", 0, 0, (0,)), 1, 10 / 3, 11 / 3, None)
+        recorder.finish(None)
+    spans = [(s.start, s.end) for s in merged(tmp_path)[1] if s.name == "barrier()"]
+    assert spans == spans[:1] * 20
+
+
 @pytest.mark.parametrize("wire", Wire)
 async def test_ranks_of_one_process_are_told_apart(traces, autojump_clock, wire):
     async def main(rank, stream):

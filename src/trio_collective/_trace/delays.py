@@ -10,6 +10,8 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import attrs
+
 from .._tag import END
 from .reading import EndedCall, Participant, RankFile
 
@@ -72,8 +74,21 @@ class _Delay(NamedTuple):
     culprit: Participant
 
 
+@attrs.define
+class _Collective:
+    #: The members that have yet to end it, and their earlier waits that are yet to be charged.
+    lacks: int
+    members: dict[int, EndedCall] = attrs.Factory(dict)
+    #: The identities of the calls that its members went on to, after waiting in this one.
+    followers: list[object] = attrs.Factory(list)
+
+
 class Delays:
-    """Given every call in order of ending, adds up how long each process kept others waiting."""
+    """Given every call in order of ending, adds up how long each process kept others waiting.
+
+    A collective is charged once every member has ended it, and after the waits that they came
+    from, which may excuse them. Whatever stays open is charged as it stands, oldest first.
+    """
 
     def __init__(self, files: Sequence[RankFile]) -> None:
         #: Summed over those that waited.
@@ -81,8 +96,9 @@ class Delays:
         self._ranks_heard: dict[int, set[int]] = defaultdict(set)
         for file in files:
             self._ranks_heard[file.mesh].add(file.rank)
-        # Collectives that some member has yet to end: how many will, and those that have.
-        self._open: OrderedDict[object, tuple[int, dict[int, EndedCall]]] = OrderedDict()
+        self._open: OrderedDict[object, _Collective] = OrderedDict()
+        # These two are by process and lane.
+        self._last_waited_in: dict[tuple[Participant, str], object] = {}
         self._suffered: dict[tuple[Participant, str], deque[_Delay]] = defaultdict(
             lambda: deque(maxlen=_DELAYS_REMEMBERED)
         )
@@ -93,19 +109,42 @@ class Delays:
         identity, rank = call.identity, call.file.rank
         if identity not in self._open:
             heard = self._ranks_heard[call.file.mesh]
-            self._open[identity] = len(heard.intersection(call.definition.members or heard)), {}
-        expected, members = self._open[identity]
-        if (cancelled := members.get(rank)) is not None:
+            expected = heard.intersection(call.definition.members or heard)
+            self._open[identity] = _Collective(len(expected))
+        collective = self._open[identity]
+        if (cancelled := collective.members.get(rank)) is not None:
             self._settle({rank: cancelled})  # It did not happen, and this is the next try.
-        members[rank] = call
-        if len(members) >= expected:
-            self._settle(self._open.pop(identity)[1])
+        else:
+            collective.lacks -= 1
+        collective.members[rank] = call
+
+        track = call.file.participant, call.definition.lane
+        earlier = self._open.get(self._last_waited_in.get(track))
+        if earlier is not None and earlier is not collective:
+            earlier.followers.append(identity)
+            collective.lacks += 1
+        if call.began < call.ended:
+            self._last_waited_in[track] = identity
+
+        if collective.lacks <= 0:
+            self._close(identity)
         elif len(self._open) > _MOST_OPEN_CALLS:
-            self._settle(self._open.popitem(last=False)[1][1])
+            self._close(next(iter(self._open)))
 
     def finish(self) -> None:
         while self._open:
-            self._settle(self._open.popitem(last=False)[1][1])
+            self._close(next(iter(self._open)))
+
+    def _close(self, identity: object) -> None:
+        """Charge a collective, and then each that lacked only that."""
+        due = deque([identity])
+        while due:
+            collective = self._open.pop(due.popleft())
+            self._settle(collective.members)
+            for follower in filter(self._open.__contains__, collective.followers):
+                self._open[follower].lacks -= 1
+                if self._open[follower].lacks == 0:
+                    due.append(follower)
 
     def _settle(self, members: dict[int, EndedCall]) -> None:
         latest = max(members, key=lambda rank: members[rank].began)

@@ -52,7 +52,9 @@ def merge(directory: Path, output: Path) -> Report:
     names, delays, count = _name_participants(files), Delays(files), 0
     with output.open("w", encoding="ascii") as stream:
         timeline = _Timeline(stream, names, min(file.epoch + file.shift for file in files))
-        for call in heapq.merge(*(file.calls() for file in files), key=attrgetter("ended")):
+        # On a virtual clock, a wait and the calls that follow it may all end in one instant.
+        in_order = attrgetter("ended", "began")
+        for call in heapq.merge(*(file.calls() for file in files), key=in_order):
             timeline.add_call(call)
             delays.add(call)
             count += 1

@@ -46,7 +46,7 @@ logger = logging.getLogger("trio_collective")
 # Orders the meshes that a process enters at one instant, as on a virtual clock it can.
 _serials = itertools.count()
 # Taken once for a run, so that its meshes agree even on a virtual clock.
-_wall_clock_lead: trio.lowlevel.RunVar[float | None] = trio.lowlevel.RunVar("lead", default=None)
+_wall_clock_lead: trio.lowlevel.RunVar[int | None] = trio.lowlevel.RunVar("lead", default=None)
 
 
 def recorded(block: AbstractAsyncContextManager[Engine]) -> AbstractAsyncContextManager[Engine]:
@@ -89,18 +89,20 @@ class Recorder:
     """Writes one file. It never raises: what cannot be written is logged, and the trace ends."""
 
     def __init__(self, directory: str, rank: int, places: list[tuple[str, int] | None]) -> None:
-        self._entered = self._write_by = trio.current_time()
+        self._write_by = trio.current_time()
+        # In whole microseconds, so that every mesh rounds an instant the same way.
+        self._entered = int(self._write_by * 1e6)
         self._numbers: dict[object, int] = {}
         # By id, since hashing a tag costs as much as all the rest. Holding it keeps the id its own.
         self._templates: dict[int, tuple[Tag, bytes]] = {}
         if (lead := _wall_clock_lead.get()) is None:
-            _wall_clock_lead.set(lead := time.time() - self._entered)
+            _wall_clock_lead.set(lead := time.time_ns() // 1000 - self._entered)
         header = {
             "version": VERSION,
             "rank": rank,
             "places": places,
             "clock": socket.gethostname(),
-            "epoch": round((self._entered + lead) * 1e6),
+            "epoch": self._entered + lead,
             "serial": next(_serials),
         }
         self._calls: list[tuple[Tag, int, float, float, int | None]] = []
@@ -132,11 +134,11 @@ class Recorder:
             if tag is not previous:
                 previous, template = self._templates.get(id(tag)) or self._prepare(tag)
             last = NOBODY if last is None else last
-            held += template % (sequence, (began - entered) * 1e6, (ended - entered) * 1e6, last)
+            held += template % (sequence, began * 1e6 - entered, ended * 1e6 - entered, last)
 
     def finish(self, error: BaseException | None) -> None:
         self._spell_calls()
-        left = int((trio.current_time() - self._entered) * 1e6)
+        left = int(trio.current_time() * 1e6) - self._entered
         self._add({"left": left, "error": _in_brief(error)})
         self._write()
 
