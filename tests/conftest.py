@@ -2,6 +2,7 @@ import os
 
 import hypothesis
 import pytest
+import trio
 
 # The tests start hundreds of processes. Compiling the package again, and starting numpy's threads,
 # would be half of what each of them costs.
@@ -20,6 +21,18 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the tests marked long")
+    parser.addoption("--schedules", type=int, help="run each test in this many task orders")
+
+
+def pytest_generate_tests(metafunc):
+    if count := metafunc.config.getoption("schedules"):
+        metafunc.parametrize("_seed_the_scheduler", range(count), indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _seed_the_scheduler(request):
+    """By the test's id, so that a failure can be repeated. pytest-trio has the tasks shuffled."""
+    trio._core._run._r.seed(request.node.nodeid)
 
 
 def pytest_xdist_auto_num_workers(config):

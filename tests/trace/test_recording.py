@@ -95,6 +95,9 @@ async def test_a_process_keeps_its_name_through_several_meshes(traces, autojump_
     async def main(rank):
         async with join_mesh() as everyone:
             for _ in range(2 if rank else 0):
+                if rank == 1:
+                    # To dial before rank 2 listens, and try again, would be a delay of its own.
+                    await trio.testing.wait_all_tasks_blocked()
                 # Here rank 2 is rank 0.
                 async with join_mesh("rank2:4000", rank=2 - rank, size=2) as pair:
                     await trio.sleep(rank == 2)
