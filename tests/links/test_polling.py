@@ -81,6 +81,16 @@ def test_yielding_to_other_ranks_is_no_loss(clock):
     assert all(wait(poller, clock, comes=True) for _ in range(100))
 
 
+def test_ranks_that_crowd_a_core_may_each_take_longer(clock):
+    def always_polls(ranks_on_core):
+        poller = polling.Poller(ranks_on_core * polling.cores())
+        clock.step = 280e-6 * ranks_on_core
+        return all(wait(poller, clock, comes=True) for _ in range(100))
+
+    assert always_polls(16)
+    assert not always_polls(8)
+
+
 def test_other_ranks_may_take_longer_over_more_frames(clock):
     def always_polls(frames):
         poller = polling.Poller(4 * polling.cores())

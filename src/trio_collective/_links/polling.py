@@ -21,6 +21,10 @@ _MOST_WAITS_SAT_OUT: Final = 64
 #: frame when it is yielded to.
 _WAKING: Final = 25e-6
 _RANKS_STEP: Final = 100e-6
+#: More ranks than this on a core push each other out of its caches, and each step is longer. To
+#: take that for a loss would send them to sleep, which makes their steps longer still.
+_CROWD: Final = 8
+_STEP_IN_A_CROWD: Final = 300e-6
 #: A yield that takes longer than this, beyond the ranks' steps, went to a process that computes.
 _LOST_YIELD: Final = 600e-6
 _MOST_SAVED: Final = 0.03
@@ -44,7 +48,7 @@ class Poller:
     def __init__(self, ranks_on_host: int) -> None:
         rivals = (ranks_on_host - 1) // cores()
         self._gain = _WAKING * (1 + rivals)
-        self._rivals_step = _RANKS_STEP * rivals
+        self._rivals_step = rivals * (_STEP_IN_A_CROWD if rivals > _CROWD else _RANKS_STEP)
         #: The frames that the wait in progress is for.
         self._frames = 0
         self._looks = self._backoff = self._sit_out = 0
