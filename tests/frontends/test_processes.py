@@ -176,16 +176,19 @@ def test_a_storm_of_raising_handlers_loses_and_repeats_no_mail():
 
         signal.signal(signal.SIGALRM, ring_if_armed)
         with blocking.open_mesh(*arguments) as mesh:
-            box, interruptions = mesh.mailbox("box"), 0
+            # The window follows the length of a call, so that any machine completes some.
+            box, interruptions, window = mesh.mailbox("box"), 0, 3e-4
             while len(got) < 500:
                 try:
                     armed = True
-                    signal.setitimer(signal.ITIMER_REAL, luck.uniform(1e-6, 3e-4))
+                    signal.setitimer(signal.ITIMER_REAL, 1e-6 + luck.uniform(0, window))
                     message = box.receive()
                     armed = False
                     got.append(message.value)
+                    window /= 1.5
                 except Alarm:
                     armed, interruptions = False, interruptions + 1
+                    window = min(window * 1.1, 1)
                 signal.setitimer(signal.ITIMER_REAL, 0)
         print(got == list(range(500)), interruptions > 0)
     """
