@@ -149,7 +149,9 @@ def test_a_batch_script_without_srun_is_told_to_use_it(slurm, tmp_path, submit):
 
 def test_the_shell_of_salloc_is_told_to_use_srun(slurm):
     type_in = f"printf %s {quote(join(GATHER_HOSTS))}"
-    assert_told_to_use_srun(slurm.run("sh", "-c", f"{type_in} | {join(ALLOCATE)} 2>&1"))
+    # The step runs $SHELL, which only a login is sure to set.
+    result = slurm.run("sh", "-c", f"{type_in} | {join(ALLOCATE)} 2>&1", SHELL="/bin/sh")
+    assert_told_to_use_srun(result)
 
 
 def test_run_inside_a_step_gives_its_own_ranks(slurm):
