@@ -41,9 +41,16 @@ def waits_sat_out(poller, clock, *, comes):
     return next(count for count in range(1000) if wait(poller, clock, comes=comes))
 
 
-def test_a_poll_that_finds_nothing_lets_the_loop_turn_and_then_ends(clock):
+@pytest.mark.parametrize("seconds_a_look", [0.5e-6, 3e-6, 20e-6])
+def test_a_poll_that_finds_nothing_lets_the_loop_turn_and_soon_ends(clock, seconds_a_look):
+    clock.step = seconds_a_look
     holds = wait(polling.Poller(1), clock, comes=False)
-    assert max(holds) < 100e-6 < sum(holds) < 2e-3
+    assert max(holds) < 100e-6 < sum(holds) < 600e-6
+
+
+def test_a_poll_outlasts_the_steps_of_ranks_on_its_core(clock):
+    clock.step = 300e-6
+    assert len(wait(polling.Poller(4 * polling.cores()), clock, comes=False)) > 10
 
 
 def test_one_wait_polls_at_a_time(clock):

@@ -1,5 +1,6 @@
 """Polling before sleeping: waking a process costs more than a small call does."""
 
+import math
 import os
 from collections.abc import Callable
 from time import perf_counter
@@ -7,8 +8,11 @@ from typing import Final
 
 _yield_cpu: Final = getattr(os, "sched_yield", lambda: None)
 
-#: Looks in one wait. With a core to itself, a rank takes under a microsecond for each.
+#: Looks in one wait. Unlike seconds, they leave out the time that other ranks have this core.
 LOOKS = 600
+#: Seconds in one wait, on a core of its own. Without this, a slow processor's looks would outlast
+#: a peer's work, and each poll would count as a hit.
+_LONGEST_POLL: Final = 500e-6
 #: What a turn of the event loop counts for, in looks.
 _TURN: Final = 20
 #: Seconds after which a poll lets the event loop turn, on a core of its own.
@@ -49,10 +53,11 @@ class Poller:
         rivals = (ranks_on_host - 1) // cores()
         self._gain = _WAKING * (1 + rivals)
         self._rivals_step = rivals * (_STEP_IN_A_CROWD if rivals > _CROWD else _RANKS_STEP)
+        self._longest = math.inf if rivals else _LONGEST_POLL
         #: The frames that the wait in progress is for.
         self._frames = 0
         self._looks = self._backoff = self._sit_out = 0
-        self._slice_ends = self._rest_ends = self._saved = 0.0
+        self._poll_ends = self._slice_ends = self._rest_ends = self._saved = 0.0
         self._rest = 1
 
     def begin(self, frames: int) -> bool:
@@ -62,11 +67,11 @@ class Poller:
         if self._sit_out:
             self._sit_out -= 1
             return False
-        if self._rest_ends:
-            if perf_counter() < self._rest_ends:
-                return False
-            self._rest_ends = 0.0
+        now = perf_counter()
+        if now < self._rest_ends:
+            return False
         self._frames, self._looks, self._slice_ends = frames, LOOKS, 0.0
+        self._poll_ends = now + self._longest
         return True
 
     def spin(self, readable: Callable[[], object]) -> bool:
@@ -88,7 +93,7 @@ class Poller:
         """Return whether to poll on, now that the event loop has turned."""
         self._slice_ends = 0.0
         self._looks -= _TURN
-        return self._looks > 0
+        return self._looks > 0 and perf_counter() < self._poll_ends
 
     def end(self, *, hit: bool) -> None:
         frames, self._frames, self._looks = self._frames, 0, 0
