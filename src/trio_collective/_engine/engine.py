@@ -8,7 +8,7 @@ import trio
 
 from .._links.base import Link
 from .._links.fork import disown_in_children
-from .._links.polling import Poller
+from .._links.polling import Poller, count_rivals
 from .._links.shared import moving
 from .._links.streams import open_link
 from .._settings import Settings, Wire
@@ -89,7 +89,8 @@ class Engine:
             ):
                 return None
         if self._poller is None:
-            self._poller = Poller(sum(host == here[0] for host, _ in self.places.values()))
+            others = (place for rank, place in self.places.items() if rank != self.rank)
+            self._poller = Poller(count_rivals([pid for host, pid in others if host == here[0]]))
         return self._poller
 
     def plan(self, tag: Tag, lane: Route, poller: Poller | None) -> Plan:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from time import perf_counter
 from typing import Final
 
@@ -35,8 +35,21 @@ _MOST_SAVED: Final = 0.03
 _LONGEST_REST: Final = 128
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def count_rivals(neighbours: Collection[int]) -> int:
+    """How many of these processes on this host run on each core that this one may use.
+
+    Each is taken to spread evenly over its own cores, so ranks that are pinned apart have none.
+    """
+    if not hasattr(os, "sched_getaffinity"):
+        return len(neighbours) // (os.cpu_count() or 1)
+    own, load = os.sched_getaffinity(0), 0.0
+    for pid in neighbours:
+        try:
+            theirs = os.sched_getaffinity(pid) or own  # Empty if its cores went offline.
+        except (OSError, OverflowError):  # It has gone, or is in another container.
+            theirs = own
+        load += len(own & theirs) / len(theirs)
+    return int(load / len(own))
 
 
 class Poller:
@@ -49,8 +62,7 @@ class Poller:
       more, polling rests for a multiple of the last one, which doubles each time.
     """
 
-    def __init__(self, ranks_on_host: int) -> None:
-        rivals = (ranks_on_host - 1) // cores()
+    def __init__(self, rivals: int) -> None:
         self._gain = _WAKING * (1 + rivals)
         self._rivals_step = rivals * (_STEP_IN_A_CROWD if rivals > _CROWD else _RANKS_STEP)
         self._longest = math.inf if rivals else _LONGEST_POLL
