@@ -42,12 +42,17 @@ def waits_sat_out(poller, clock, *, comes):
     return next(count for count in range(1000) if wait(poller, clock, comes=comes))
 
 
-@pytest.mark.parametrize("seconds_a_look", [1e-6, 3e-6, 20e-6])
+@pytest.mark.parametrize("seconds_a_look", [0.5e-6, 1e-6, 3e-6, 20e-6])
 def test_a_poll_that_finds_nothing_lets_the_loop_turn_and_soon_ends(clock, seconds_a_look):
     clock.step = seconds_a_look
     holds = wait(polling.Poller(rivals=0), clock, comes=False)
-    assert max(holds) < 100e-6
-    assert 400e-6 < sum(holds) < 600e-6
+    assert max(holds) < 100e-6 < sum(holds) < 600e-6
+
+
+@pytest.mark.parametrize("seconds_a_look", [1e-6, 3e-6, 20e-6])
+def test_a_poll_with_looks_to_spare_uses_most_of_its_time(clock, seconds_a_look):
+    clock.step = seconds_a_look
+    assert sum(wait(polling.Poller(rivals=0), clock, comes=False)) > 400e-6
 
 
 @pytest.mark.parametrize("rivals", [1, 3])
