@@ -1,4 +1,6 @@
 import os
+import site
+import tempfile
 
 import hypothesis
 import pytest
@@ -17,6 +19,16 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Give the run a home of its own, since a mesh keeps the user's key there."""
+    home = tempfile.TemporaryDirectory(prefix="home-")
+    config.add_cleanup(home.cleanup)
+    # Python and rustup find what the user installed through the home, so these keep the real one.
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    os.environ.setdefault("RUSTUP_HOME", os.path.expanduser("~/.rustup"))
+    os.environ.update(HOME=home.name, USERPROFILE=home.name)
 
 
 def pytest_addoption(parser):
@@ -56,7 +68,7 @@ def pytest_runtest_setup(item):
 
 # Their processes run what other tests cover, and measuring doubles the time that they take.
 _UNMEASURED = {
-    *("launchers", "released", "test_docs", "test_gloo", "test_typing"),
+    *("launchers", "test_pages", "test_gloo", "test_typing"),
     *("test_across_hosts", "test_other_launchers"),
 }
 

@@ -1,14 +1,8 @@
 """CPU collectives over TCP and shared memory, with trio's structured concurrency."""
 
-from ._api.group import Group
-from ._api.mailbox import Mailbox, Message
-from ._api.mesh import Mesh
-from ._api.reduce import Reduce
-from ._api.statistics import LaneStatistics, MeshStatistics, PeerStatistics, WaitStatistics
 from ._codecs import Codec, Pickle
-from ._connect.launchers import Placement, placement
-from ._connect.listener import Listener
-from ._errors import (
+from ._core import (
+    TLS,
     Abandoned,
     CollectiveError,
     CollectiveErrorGroup,
@@ -16,20 +10,35 @@ from ._errors import (
     Deadlock,
     DecodeError,
     Desync,
+    Group,
     HandshakeError,
     InvalidGroup,
+    LaneStatistics,
     LengthMismatch,
+    Listener,
+    Mailbox,
+    Mesh,
+    MeshStatistics,
+    Message,
     NoQuorum,
     PeerClosed,
     PeerFailed,
     PeerLost,
+    PeerStatistics,
+    Placement,
+    Reduce,
+    Settings,
+    Tag,
     TransportError,
+    WaitStatistics,
+    Wire,
     causes,
+    join_mesh,
+    open_mesh,
+    placement,
+    wrap_streams,
 )
-from ._open import join_mesh, open_mesh, wrap_streams
-from ._settings import TLS, Settings, Wire
-from ._tag import Tag
-from ._team import join_team
+from ._team import Generation, Team, join_team
 
 __all__ = [
     "TLS",
@@ -41,6 +50,7 @@ __all__ = [
     "Deadlock",
     "DecodeError",
     "Desync",
+    "Generation",
     "Group",
     "HandshakeError",
     "InvalidGroup",
@@ -61,6 +71,7 @@ __all__ = [
     "Reduce",
     "Settings",
     "Tag",
+    "Team",
     "TransportError",
     "WaitStatistics",
     "Wire",

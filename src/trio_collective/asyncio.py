@@ -5,16 +5,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Seque
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from . import _open
-from ._api import group, mailbox, mesh
-from ._api.mailbox import Message, T
+from . import _core
 from ._codecs import Codec
-from ._connect import listener
-from ._driver.awaiting import AsyncBlock, run_errand, run_job
-from ._driver.facade import BaseGroup, BaseMailbox, BaseMesh, take_parameters
-from ._driver.jobs import Job
-from ._driver.listeners import BaseListener, Errand, opener_with
-from ._settings import Settings
+from ._core import Message, Settings, T
+from ._threads.awaiting import AsyncBlock, run_errand, run_job
+from ._threads.facade import BaseGroup, BaseMailbox, BaseMesh, take_parameters
+from ._threads.jobs import Job
+from ._threads.listeners import BaseListener, Errand, opener_with
 
 __all__ = ["Group", "Listener", "Mailbox", "Mesh", "join_mesh", "open_mesh"]
 
@@ -52,27 +49,27 @@ class Group(BaseGroup):
     the mesh fails, a call raises `CollectiveErrorGroup`.
     """
 
-    broadcast = _awaiting(group.Group.broadcast)
-    all_gather = _awaiting(group.Group.all_gather)
-    gather = _awaiting(group.Group.gather)
-    scatter = _awaiting(group.Group.scatter)
-    all_to_all = _awaiting(group.Group.all_to_all)
-    broadcast_object = _awaiting(group.Group.broadcast_object)
-    all_gather_object = _awaiting(group.Group.all_gather_object)
-    gather_object = _awaiting(group.Group.gather_object)
-    scatter_object = _awaiting(group.Group.scatter_object)
-    all_to_all_object = _awaiting(group.Group.all_to_all_object)
-    broadcast_array = _awaiting(group.Group.broadcast_array)
-    all_gather_array = _awaiting(group.Group.all_gather_array)
-    gather_array = _awaiting(group.Group.gather_array)
-    scatter_array = _awaiting(group.Group.scatter_array)
-    all_to_all_array = _awaiting(group.Group.all_to_all_array)
-    all_gather_i64 = _awaiting(group.Group.all_gather_i64)
-    all_reduce = _awaiting(group.Group.all_reduce)
-    reduce = _awaiting(group.Group.reduce)
-    reduce_scatter = _awaiting(group.Group.reduce_scatter)
-    scan = _awaiting(group.Group.scan)
-    barrier = _awaiting(group.Group.barrier)
+    broadcast = _awaiting(_core.Group.broadcast)
+    all_gather = _awaiting(_core.Group.all_gather)
+    gather = _awaiting(_core.Group.gather)
+    scatter = _awaiting(_core.Group.scatter)
+    all_to_all = _awaiting(_core.Group.all_to_all)
+    broadcast_object = _awaiting(_core.Group.broadcast_object)
+    all_gather_object = _awaiting(_core.Group.all_gather_object)
+    gather_object = _awaiting(_core.Group.gather_object)
+    scatter_object = _awaiting(_core.Group.scatter_object)
+    all_to_all_object = _awaiting(_core.Group.all_to_all_object)
+    broadcast_array = _awaiting(_core.Group.broadcast_array)
+    all_gather_array = _awaiting(_core.Group.all_gather_array)
+    gather_array = _awaiting(_core.Group.gather_array)
+    scatter_array = _awaiting(_core.Group.scatter_array)
+    all_to_all_array = _awaiting(_core.Group.all_to_all_array)
+    all_gather_i64 = _awaiting(_core.Group.all_gather_i64)
+    all_reduce = _awaiting(_core.Group.all_reduce)
+    reduce = _awaiting(_core.Group.reduce)
+    reduce_scatter = _awaiting(_core.Group.reduce_scatter)
+    scan = _awaiting(_core.Group.scan)
+    barrier = _awaiting(_core.Group.barrier)
 
     def ticks(self, interval: float = 0, *, label: int | str | None = None) -> AsyncIterator[int]:
         """Count rounds 0, 1, 2, ..., at most one every `interval` seconds.
@@ -113,7 +110,7 @@ class Mailbox(BaseMailbox, Generic[T]):
 
 
 # Wrapped apart, since a wrapper in the class would not tie the values' type to the mailbox's.
-_send, _receive = _awaiting(mailbox.Mailbox[Any].send), _awaiting(mailbox.Mailbox[Any].receive)
+_send, _receive = _awaiting(_core.Mailbox[Any].send), _awaiting(_core.Mailbox[Any].receive)
 
 
 class Mesh(BaseMesh[Group]):
@@ -129,7 +126,7 @@ class Mesh(BaseMesh[Group]):
         """The mailbox of this name. It sends nothing, and mail that came earlier is kept."""
         return self._mailbox(Mailbox, name, codec)
 
-    wait_stop_requested = _awaiting(mesh.Mesh.wait_stop_requested)
+    wait_stop_requested = _awaiting(_core.Mesh.wait_stop_requested)
 
 
 class Listener(BaseListener):
@@ -141,7 +138,7 @@ class Listener(BaseListener):
     @classmethod
     async def bind(cls, host: str, port: int = 0) -> Self:
         """Listen on `host`, at `port` or at a free one. Raises `OSError` if that fails."""
-        return cls(await run_errand(Errand(listener.Listener.bind, host, port)))
+        return cls(await run_errand(Errand(_core.Listener.bind, host, port)))
 
 
 def _joining(opener: Callable[_P, Any]) -> Callable[_P, AbstractAsyncContextManager[Mesh, None]]:
@@ -158,7 +155,7 @@ def _joining(opener: Callable[_P, Any]) -> Callable[_P, AbstractAsyncContextMana
     return join
 
 
-join_mesh = _joining(_open.join_mesh)
+join_mesh = _joining(_core.join_mesh)
 
 
 def open_mesh(

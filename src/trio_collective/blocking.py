@@ -11,18 +11,14 @@ from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from . import _open
-from ._api import group, mailbox, mesh
-from ._api.mailbox import Message, T
+from . import _core
 from ._checks import as_seconds
 from ._codecs import Codec
-from ._connect import listener
-from ._driver import Driver
-from ._driver.facade import BaseGroup, BaseMailbox, BaseMesh, take_parameters
-from ._driver.jobs import Job
-from ._driver.listeners import BaseListener, Errand, opener_with
-from ._errors import CollectiveErrorGroup
-from ._settings import Settings
+from ._core import CollectiveErrorGroup, Message, Settings, T
+from ._threads import Driver
+from ._threads.facade import BaseGroup, BaseMailbox, BaseMesh, take_parameters
+from ._threads.jobs import Job
+from ._threads.listeners import BaseListener, Errand, opener_with
 
 __all__ = ["Group", "Listener", "Mailbox", "Mesh", "join_mesh", "open_mesh"]
 
@@ -62,27 +58,27 @@ class Group(BaseGroup):
     later, it fails the mesh. When the mesh fails, a call raises `CollectiveErrorGroup`.
     """
 
-    broadcast = _blocking(group.Group.broadcast)
-    all_gather = _blocking(group.Group.all_gather)
-    gather = _blocking(group.Group.gather)
-    scatter = _blocking(group.Group.scatter)
-    all_to_all = _blocking(group.Group.all_to_all)
-    broadcast_object = _blocking(group.Group.broadcast_object)
-    all_gather_object = _blocking(group.Group.all_gather_object)
-    gather_object = _blocking(group.Group.gather_object)
-    scatter_object = _blocking(group.Group.scatter_object)
-    all_to_all_object = _blocking(group.Group.all_to_all_object)
-    broadcast_array = _blocking(group.Group.broadcast_array)
-    all_gather_array = _blocking(group.Group.all_gather_array)
-    gather_array = _blocking(group.Group.gather_array)
-    scatter_array = _blocking(group.Group.scatter_array)
-    all_to_all_array = _blocking(group.Group.all_to_all_array)
-    all_gather_i64 = _blocking(group.Group.all_gather_i64)
-    all_reduce = _blocking(group.Group.all_reduce)
-    reduce = _blocking(group.Group.reduce)
-    reduce_scatter = _blocking(group.Group.reduce_scatter)
-    scan = _blocking(group.Group.scan)
-    barrier = _blocking(group.Group.barrier)
+    broadcast = _blocking(_core.Group.broadcast)
+    all_gather = _blocking(_core.Group.all_gather)
+    gather = _blocking(_core.Group.gather)
+    scatter = _blocking(_core.Group.scatter)
+    all_to_all = _blocking(_core.Group.all_to_all)
+    broadcast_object = _blocking(_core.Group.broadcast_object)
+    all_gather_object = _blocking(_core.Group.all_gather_object)
+    gather_object = _blocking(_core.Group.gather_object)
+    scatter_object = _blocking(_core.Group.scatter_object)
+    all_to_all_object = _blocking(_core.Group.all_to_all_object)
+    broadcast_array = _blocking(_core.Group.broadcast_array)
+    all_gather_array = _blocking(_core.Group.all_gather_array)
+    gather_array = _blocking(_core.Group.gather_array)
+    scatter_array = _blocking(_core.Group.scatter_array)
+    all_to_all_array = _blocking(_core.Group.all_to_all_array)
+    all_gather_i64 = _blocking(_core.Group.all_gather_i64)
+    all_reduce = _blocking(_core.Group.all_reduce)
+    reduce = _blocking(_core.Group.reduce)
+    reduce_scatter = _blocking(_core.Group.reduce_scatter)
+    scan = _blocking(_core.Group.scan)
+    barrier = _blocking(_core.Group.barrier)
 
     def ticks(self, interval: float = 0, *, label: int | str | None = None) -> Iterator[int]:
         """Count rounds 0, 1, 2, ..., at most one every `interval` seconds.
@@ -126,7 +122,7 @@ class Mailbox(BaseMailbox, Generic[T]):
 
 
 # Wrapped apart, since a wrapper in the class would not tie the values' type to the mailbox's.
-_send, _receive = _blocking(mailbox.Mailbox[Any].send), _blocking(mailbox.Mailbox[Any].receive)
+_send, _receive = _blocking(_core.Mailbox[Any].send), _blocking(_core.Mailbox[Any].receive)
 
 
 class _Deadline(threading.local):
@@ -189,7 +185,7 @@ class Mesh(BaseMesh[Group]):
         """The mailbox of this name. It sends nothing, and mail that came earlier is kept."""
         return self._mailbox(Mailbox, name, codec)
 
-    wait_stop_requested = _blocking(mesh.Mesh.wait_stop_requested)
+    wait_stop_requested = _blocking(_core.Mesh.wait_stop_requested)
 
     def submit(
         self, call: Callable[_P, _R], /, *args: _P.args, **kwargs: _P.kwargs
@@ -249,7 +245,7 @@ class Listener(BaseListener):
     @classmethod
     def bind(cls, host: str, port: int = 0) -> Self:
         """Listen on `host`, at `port` or at a free one. Raises `OSError` if that fails."""
-        inner: Any = Errand(listener.Listener.bind, host, port).run()
+        inner: Any = Errand(_core.Listener.bind, host, port).run()
         return cls(inner)
 
 
@@ -267,7 +263,7 @@ def _joining(opener: Callable[_P, Any]) -> Callable[_P, Mesh]:
     return join
 
 
-join_mesh = _joining(_open.join_mesh)
+join_mesh = _joining(_core.join_mesh)
 
 
 def open_mesh(

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ..reference.peer import find_peer
+from ..core.wire.crate.peer import find_peer
 from .works import PACED, TCP
 
 ROOT = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ from pathlib import Path
 import trio
 
 from trio_collective import Reduce, join_mesh
-from trio_collective._links import polling
+from trio_collective._core.links import polling
 
 from .rank import p99
 from .works import MIB

@@ -9,7 +9,7 @@ import trio
 import trio.testing
 
 from trio_collective import Reduce
-from trio_collective._api import rows
+from trio_collective._core.api import rows
 from trio_collective.testing import FakeNetwork, run_ranks
 
 from .comparison import micros, print_table

@@ -50,7 +50,7 @@ class Members:
     def __init__(self, stack, size, work):
         # Not at the top, since members would then spend their start on importing pytest.
         from ..cli.support import read_lines, started
-        from ..connect.support import reserved
+        from ..core.connect.support import reserved
 
         self.voters = [stack.enter_context(reserved()) for _ in range(size)]
         command = [sys.executable, "-m", __spec__.name, work.__name__]

@@ -11,7 +11,7 @@ from collections import defaultdict
 import torch
 import torch.distributed as dist
 
-from ..torch_backend.ranks import run_ranks
+from ..torch.ranks import run_ranks
 from .comparison import micros, print_table
 from .works import MIB, request
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from trio_collective._cli.job import reserve_port
-from trio_collective._connect.culprit import find_culprit
+from trio_collective._core.connect.culprit import find_culprit
 
 from .support import CLI, complete, linux_only, python, ranks, started
 

@@ -1,4 +1,4 @@
-"""The fuzz target for a team's own connections, and its seeds. See tests/fuzz.
+"""The fuzz target for a team's own connections, and its seeds. See tests/core/wire/fuzz.
 
 An input is a byte that picks the situation, an introduction, and statuses, one message a line.
 Each line goes to every parser, and then all go to a real member on the fake network.
@@ -11,6 +11,8 @@ import trio
 from trio.testing import MockClock
 
 from trio_collective import CollectiveErrorGroup, PeerFailed, Settings, join_team
+from trio_collective._core.wire import records
+from trio_collective._core.wire.limits import WireError
 from trio_collective._team.messages import (
     INSIDE,
     VERSION,
@@ -22,8 +24,6 @@ from trio_collective._team.messages import (
     read_status,
 )
 from trio_collective._team.state import Roster, read_roster
-from trio_collective._wire import records
-from trio_collective._wire.limits import WireError
 from trio_collective.testing import open_cluster
 
 from .script import YOU, answer_once, call, framed

@@ -5,7 +5,7 @@ import struct
 
 import trio
 
-from trio_collective._connect.conversation import Conversation, HungUp
+from trio_collective._core.connect.conversation import Conversation, HungUp
 from trio_collective._team.messages import read_introduction
 
 #: Stands in a script for the life of the member that hears it.

@@ -9,6 +9,8 @@ import trio
 import trustme
 
 from trio_collective import TLS, HandshakeError, NoQuorum, Settings
+from trio_collective._core.wire import records
+from trio_collective._core.wire.limits import WireError
 from trio_collective._team import contacts, joining
 from trio_collective._team.agreement import Agreement
 from trio_collective._team.messages import (
@@ -22,11 +24,9 @@ from trio_collective._team.messages import (
     read_status,
 )
 from trio_collective._team.state import Roster
-from trio_collective._wire import records
-from trio_collective._wire.limits import WireError
 
-from ..fuzz.mutation import mutate_lines
-from ..wire.test_documents import table
+from ..core.wire.fuzz.mutation import mutate_lines
+from ..core.wire.test_documents import table
 from . import fuzzing
 from .script import answer_once, framed
 from .support import only_cause, open_crew

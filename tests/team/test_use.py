@@ -14,7 +14,7 @@ import trio
 from trio_collective import Pickle, Settings, Wire, join_team
 
 from ..cli.support import CLI, complete, linux_only, read_lines, started
-from ..connect.support import reserved
+from ..core.connect.support import reserved
 from .support import open_crew
 
 HERE = "127.0.0.1:1"
@@ -85,7 +85,7 @@ async def test_a_generations_own_secret_permits_no_trust():
 
 
 async def test_a_member_that_strangers_can_reach_warns_once(autojump_clock, caplog, monkeypatch):
-    monkeypatch.setattr("trio_collective._connect.variables.read_variable", lambda name: None)
+    monkeypatch.setattr("trio_collective._core.connect.variables.read_variable", lambda name: None)
     async with open_crew(1, 1) as crew:
         crew.start(0, 1)
         await crew.together(0, 1)

@@ -6,8 +6,8 @@ import pytest
 import trio
 
 from trio_collective import Reduce
-from trio_collective._tag import Tag
-from trio_collective._trace.recording import Recorder
+from trio_collective._core.recording import Recorder
+from trio_collective._core.tag import Tag
 from trio_collective.testing import FakeNetwork, run_ranks
 
 from .support import change_header, delays_by_rank, file_of, merged

@@ -8,8 +8,9 @@ import trio
 import trio.testing
 
 from trio_collective import CollectiveErrorGroup, Reduce, Settings, Wire, join_mesh, wrap_streams
-from trio_collective._tag import Tag
-from trio_collective._trace import delays, recording
+from trio_collective._core import recording
+from trio_collective._core.tag import Tag
+from trio_collective._trace import delays
 from trio_collective._trace.merging import merge
 from trio_collective.testing import open_cluster, run_ranks
 

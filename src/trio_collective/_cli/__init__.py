@@ -9,8 +9,7 @@ from pathlib import Path
 
 import attrs
 
-from .._connect.variables import NOTES_VARIABLE, find_misspellings, read_variable
-from .._wire.limits import MAX_RANKS
+from .._core import MAX_RANKS, NOTES_VARIABLE, find_misspellings, read_variable
 
 _GRACE = 5.0
 

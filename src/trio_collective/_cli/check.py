@@ -10,11 +10,7 @@ from types import ModuleType
 import attrs
 import trio
 
-from .._api.group import Group
-from .._api.mesh import Mesh
-from .._api.reduce import Reduce
-from .._connect.variables import RANK_VARIABLE, read_variable
-from .._open import join_mesh
+from .._core import RANK_VARIABLE, Group, Mesh, Reduce, join_mesh, read_variable
 from .._text import printable
 from .trials import run_trials
 

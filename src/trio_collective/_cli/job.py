@@ -18,13 +18,14 @@ from pathlib import Path
 import attrs
 import trio
 
-from .._connect.culprit import find_culprit, last_error
-from .._connect.variables import (
+from .._core import (
     NOTES_VARIABLE,
     RANK_VARIABLE,
     RENDEZVOUS_VARIABLE,
     SIZE_VARIABLE,
     environment,
+    find_culprit,
+    last_error,
     read_variable,
     secret_variables,
 )

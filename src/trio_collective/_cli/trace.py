@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TextIO
 
-from .._connect.variables import TRACE_VARIABLE
+from .._core import TRACE_VARIABLE
 from .._text import printable
 from .._trace.merging import NoTrace, merge
 

@@ -6,9 +6,7 @@ from types import ModuleType
 
 import trio
 
-from .._api.group import Group
-from .._api.mesh import Mesh
-from .._api.reduce import Reduce
+from .._core import Group, Mesh, Reduce
 
 # More than a socket takes in one write, and no round number.
 _LARGE = (4 << 20) + 1

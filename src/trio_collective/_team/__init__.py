@@ -1,5 +1,6 @@
-"""Teams: one ordinary mesh after another, among whoever is there."""
+"""A team: one mesh after another, among whoever is there."""
 
 from .joining import join_team
+from .team import Generation, Team
 
-__all__ = ["join_team"]
+__all__ = ["Generation", "Team", "join_team"]

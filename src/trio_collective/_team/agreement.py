@@ -30,16 +30,7 @@ from typing import Any
 
 import attrs
 
-from .messages import (
-    INSIDE,
-    MAX_MEMBERS,
-    NO_BALLOT,
-    WAITING,
-    Life,
-    Plan,
-    Status,
-    address_of,
-)
+from .messages import INSIDE, MAX_MEMBERS, NO_BALLOT, WAITING, Life, Plan, Status, address_of
 
 
 class Agreement:

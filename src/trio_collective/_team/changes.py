@@ -6,8 +6,17 @@ from typing import Final
 
 import attrs
 
-from .._engine.outcome import is_cancelled, lone_error, without
-from .._errors import Abandoned, CollectiveError, PeerClosed, PeerFailed, PeerLost, TransportError
+from .._core import (
+    Abandoned,
+    CollectiveError,
+    PeerClosed,
+    PeerFailed,
+    PeerLost,
+    TransportError,
+    is_cancelled,
+    lone_error,
+    without,
+)
 from .._text import printable
 from .messages import Life, Plan, address_of
 from .state import Roster

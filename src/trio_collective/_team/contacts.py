@@ -14,16 +14,23 @@ from typing import Any, Final, TypeVar
 import attrs
 import trio
 
-from .._connect.address import Address, is_literal, parse_address
-from .._connect.conversation import Conversation, HungUp, Stranger
-from .._connect.listener import open_stream, resolve
-from .._connect.tls import Contexts
-from .._errors import HandshakeError
-from .._links.streams import guard
-from .._settings import Settings
+from .._core import (
+    Address,
+    Contexts,
+    Conversation,
+    HandshakeError,
+    HungUp,
+    Settings,
+    Stranger,
+    WireError,
+    guard,
+    is_literal,
+    open_stream,
+    parse_address,
+    records,
+    resolve,
+)
 from .._text import printable
-from .._wire import records
-from .._wire.limits import WireError
 from .agreement import Agreement
 from .changes import logger
 from .messages import (

@@ -8,24 +8,27 @@ from typing import Any
 
 import trio
 
-from .._api.arguments import as_name
-from .._api.objects import check_trust
 from .._checks import as_seconds
-from .._connect.address import (
+from .._core import (
     Address,
     Bind,
+    Settings,
+    Wire,
+    as_name,
+    check_trust,
+    complete_settings,
     is_literal,
     is_loopback,
     is_wildcard,
+    listen_at,
+    listen_everywhere,
+    load_tls,
     parse_address,
     parse_bind,
+    protected_context,
+    raise_unchanged,
+    require_trio,
 )
-from .._connect.listener import listen_at, listen_everywhere, require_trio
-from .._connect.tls import load_tls
-from .._connect.variables import complete_settings
-from .._engine.interrupts import protected_context
-from .._engine.outcome import raise_unchanged
-from .._settings import Settings, Wire
 from .changes import logger
 from .member import Member, Options
 from .messages import MAX_MEMBERS, VERSION, Introduction

@@ -16,22 +16,23 @@ from typing import Final
 import attrs
 import trio
 
-from .._api.mesh import Mesh
-from .._connect.address import Address, Bind
-from .._connect.listener import listen_at
-from .._connect.tls import Contexts
-from .._engine.interrupts import protected_context
-from .._engine.outcome import raise_unchanged
-from .._errors import (
+from .._core import (
+    Address,
+    Bind,
     CollectiveError,
     CollectiveErrorGroup,
     ConnectTimeout,
+    Contexts,
     HandshakeError,
+    Mesh,
     NoQuorum,
+    Settings,
     causes,
+    listen_at,
+    open_listening,
+    protected_context,
+    raise_unchanged,
 )
-from .._open import open_listening
-from .._settings import Settings
 from .._text import printable
 from .agreement import Agreement
 from .changes import LEFT, Change, interruption_in_disguise, logger, loss_in

@@ -6,10 +6,7 @@ from typing import Final
 
 import attrs
 
-from .._connect.address import MAX_PORT, parse_address
-from .._wire import records
-from .._wire.control import Cause
-from .._wire.limits import MAX_NAME, WireError
+from .._core import MAX_NAME, MAX_PORT, Cause, WireError, parse_address, records
 
 VERSION: Final = 1
 MAX_MEMBERS: Final = 64

@@ -6,12 +6,16 @@ from typing import Any, Final
 
 import attrs
 
-from .._api.arguments import as_payload, check_size
-from .._api.mesh import Mesh
-from .._errors import CollectiveErrorGroup, DecodeError
-from .._settings import Settings
-from .._wire import records
-from .._wire.limits import WireError
+from .._core import (
+    CollectiveErrorGroup,
+    DecodeError,
+    Mesh,
+    Settings,
+    WireError,
+    as_payload,
+    check_size,
+    records,
+)
 from .messages import MAX_MEMBERS, Life, check_lives
 
 #: A group of its own, so that the user's calls are numbered as in any other mesh.

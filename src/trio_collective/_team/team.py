@@ -6,7 +6,7 @@ from typing import Any, Self, final
 
 import trio
 
-from .._api.mesh import Mesh
+from .._core import Mesh
 from .changes import Change
 from .member import Member
 from .messages import address_of

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import attrs
 
-from .._tag import END
+from .._core import END
 from .reading import EndedCall, Participant, RankFile
 
 # No member ends one of these before every member has begun it, and all end at about one moment.

@@ -10,7 +10,7 @@ from typing import TextIO
 
 import attrs
 
-from .._tag import END, MAIL_RECEIVE, MAIL_SEND
+from .._core import END, MAIL_RECEIVE, MAIL_SEND
 from .._text import name_ranks, printable
 from .delays import Delays, line_up_clocks
 from .reading import EndedCall, Participant, RankFile, find_files

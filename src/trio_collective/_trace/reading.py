@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import attrs
 
-from .recording import FILE_PATTERN, NOBODY, VERSION
+from .._core import FILE_PATTERN, NOBODY, VERSION
 
 _READ_SIZE = 1 << 14
 

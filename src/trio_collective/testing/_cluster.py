@@ -11,7 +11,15 @@ import attrs
 import trio
 
 from .._checks import as_int
-from .._connect import variables
+from .._core import (
+    RANK_VARIABLE,
+    RENDEZVOUS_VARIABLE,
+    SIZE_VARIABLE,
+    TRACE_VARIABLE,
+    environment,
+    read_variable,
+    secret_variables,
+)
 from .._text import printable
 from ._hooks import running_as
 from ._job import Job, Life, blame, open_job
@@ -183,13 +191,13 @@ class Cluster:
     async def _launch(self, rank: int, main: Callable[[], Awaitable[object]]) -> object:
         __tracebackhide__ = True
         own = {
-            variables.RANK_VARIABLE: str(rank),
-            variables.SIZE_VARIABLE: str(self._size),
-            variables.RENDEZVOUS_VARIABLE: self._rendezvous,
-            variables.TRACE_VARIABLE: variables.read_variable(variables.TRACE_VARIABLE) or "",
+            RANK_VARIABLE: str(rank),
+            SIZE_VARIABLE: str(self._size),
+            RENDEZVOUS_VARIABLE: self._rendezvous,
+            TRACE_VARIABLE: read_variable(TRACE_VARIABLE) or "",
         }
-        variables.environment.set(own)  # First, so that a secret in the test's shell is not seen.
-        own |= variables.secret_variables(_SECRET)
+        environment.set(own)  # First, so that a secret in the test's shell is not seen.
+        own |= secret_variables(_SECRET)
         return await main()
 
 

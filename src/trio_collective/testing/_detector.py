@@ -19,7 +19,7 @@ import attrs
 import trio
 import trio.testing
 
-from .._engine.hooks import Observed
+from .._core import Observed
 
 logger = logging.getLogger("trio_collective.testing")
 

@@ -8,8 +8,7 @@ import attrs
 import trio
 
 from .._checks import as_int
-from .._engine.hooks import Observed, identity, observer
-from .._errors import CollectiveError
+from .._core import CollectiveError, Observed, identity, observer
 from .._text import name_ranks, printable
 from ._detector import Watch, add_note, logger, waiting_lines, watching
 from ._fabric import Fabric, Process

@@ -7,10 +7,7 @@ from typing import TypeVar, TypeVarTuple, cast
 
 import trio
 
-from .._api.mesh import Mesh
-from .._connect.listener import Listener
-from .._open import open_mesh, wrap_streams
-from .._settings import Settings
+from .._core import Listener, Mesh, Settings, open_mesh, wrap_streams
 from ._datagrams import DatagramStreams, TrioFakeNet, enabled
 from ._detector import add_note
 from ._hooks import current_process

@@ -14,8 +14,7 @@ from typing import Any, Protocol, TypeVar, TypeVarTuple
 import trio
 import trio.testing
 
-from .._connect.variables import SEED_VARIABLE
-from .._engine.hooks import Observed, identity, observer
+from .._core import SEED_VARIABLE, Observed, identity, observer
 from .._text import printable
 from ._detector import Watch, unsupported_trio, waiting_lines, watching
 

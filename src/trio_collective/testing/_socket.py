@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import trio
 
-from .._links.sockets import InlineSocket
+from .._core import InlineSocket
 from ._fabric import ANY, LOOPBACK, Process, is_loopback
 from ._tcp import Endpoint, SocketAddress, SocketOptions, Waiter, os_error
 

@@ -12,12 +12,8 @@ import numpy as np
 import torch
 from torch.distributed import ReduceOp
 
-from .._api.arithmetic import arithmetic_for
-from .._api.group import Group
-from .._api.reduce import Reduce
 from .._codecs.views import Array
-from .._errors import LengthMismatch
-from .._tag import Tag
+from .._core import Group, LengthMismatch, Reduce, Tag, arithmetic_for
 from ._tensors import Run, check_fit, check_type
 
 Step = Callable[[Group], Awaitable[None]]

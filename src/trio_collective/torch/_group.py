@@ -13,9 +13,8 @@ from typing import Any, Final
 import torch
 import torch.distributed as dist
 
-from .._api.arguments import as_key
 from .._checks import as_int
-from .._settings import Settings
+from .._core import Settings, as_key
 from . import _collectives as collectives
 from ._collectives import Step, in_turn
 from ._numbering import Numbering

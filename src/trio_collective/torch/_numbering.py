@@ -8,8 +8,7 @@ from typing import Any, Final, TypeVar
 
 import attrs
 
-from .._errors import CollectiveError, situate
-from .._tag import Tag
+from .._core import CollectiveError, Tag, situate
 
 _E = TypeVar("_E", bound=CollectiveError)
 

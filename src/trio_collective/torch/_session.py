@@ -15,14 +15,22 @@ from typing import Any, Final
 import trio
 from torch.distributed import DistBackendError
 
-from .._api.mesh import Mesh, depart
-from .._driver import Driver
-from .._driver.futures import Future
-from .._errors import Abandoned, CollectiveError, CollectiveErrorGroup, PeerFailed, causes
-from .._open import join_mesh
-from .._settings import Settings
-from .._tag import Tag, spell
+from .._core import (
+    Abandoned,
+    CollectiveError,
+    CollectiveErrorGroup,
+    Mesh,
+    PeerFailed,
+    Settings,
+    Tag,
+    causes,
+    depart,
+    join_mesh,
+    spell,
+)
 from .._text import name_ranks
+from .._threads import Driver
+from .._threads.futures import Future
 from ._collectives import Step
 from ._numbering import Numbering, in_force
 from ._transfers import Transfer, Transfers, Unanswered

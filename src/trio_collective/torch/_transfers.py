@@ -21,9 +21,7 @@ from typing import Any, Final, NamedTuple
 import attrs
 import trio
 
-from .._api.mesh import Mesh
-from .._errors import CollectiveError, Desync, PeerClosed
-from .._tag import Tag
+from .._core import CollectiveError, Desync, Mesh, PeerClosed, Tag
 from ._tensors import Run
 
 _IN_OFFER_UP_TO: Final = 2**16

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import trio
 
-from .._driver.futures import Future, ends_within
+from .._threads.futures import Future, ends_within
 from ._session import Session
 from ._transfers import Transfer
 

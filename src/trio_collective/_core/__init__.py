@@ -1,0 +1,178 @@
+"""The core's only door: code outside `_core` imports these names, and no others."""
+
+from .api.arguments import as_key, as_name, as_payload, check_size
+from .api.arithmetic import arithmetic_for
+from .api.group import Group
+from .api.mailbox import Mailbox, Message, T
+from .api.mesh import Mesh, depart
+from .api.objects import check_trust
+from .api.reduce import Reduce
+from .api.statistics import LaneStatistics, MeshStatistics, PeerStatistics, WaitStatistics
+from .connect.address import (
+    MAX_PORT,
+    Address,
+    Bind,
+    is_literal,
+    is_loopback,
+    is_wildcard,
+    parse_address,
+    parse_bind,
+)
+from .connect.conversation import Conversation, HungUp, Stranger
+from .connect.culprit import find_culprit, last_error
+from .connect.launchers import Placement, placement
+from .connect.listener import (
+    Listener,
+    listen_at,
+    listen_everywhere,
+    open_stream,
+    require_trio,
+    resolve,
+)
+from .connect.tls import Contexts, load_tls
+from .connect.variables import (
+    NOTES_VARIABLE,
+    RANK_VARIABLE,
+    RENDEZVOUS_VARIABLE,
+    SEED_VARIABLE,
+    SIZE_VARIABLE,
+    TRACE_VARIABLE,
+    complete_settings,
+    environment,
+    find_misspellings,
+    read_variable,
+    secret_variables,
+)
+from .engine.hooks import Observed, identity, observer
+from .engine.interrupts import protected_context
+from .engine.outcome import is_cancelled, lone_error, raise_unchanged, without
+from .errors import (
+    Abandoned,
+    CollectiveError,
+    CollectiveErrorGroup,
+    ConnectTimeout,
+    Deadlock,
+    DecodeError,
+    Desync,
+    HandshakeError,
+    InvalidGroup,
+    LengthMismatch,
+    NoQuorum,
+    PeerClosed,
+    PeerFailed,
+    PeerLost,
+    TransportError,
+    causes,
+    situate,
+)
+from .links.sockets import InlineSocket
+from .links.streams import guard
+from .opening import join_mesh, open_listening, open_mesh, wrap_streams
+from .recording import FILE_PATTERN, NOBODY, VERSION
+from .settings import TLS, Settings, Wire
+from .tag import END, MAIL_RECEIVE, MAIL_SEND, STOP, Tag, spell
+from .wire import records
+from .wire.control import Cause
+from .wire.limits import MAX_NAME, MAX_RANKS, WireError
+
+__all__ = [
+    "END",
+    "FILE_PATTERN",
+    "MAIL_RECEIVE",
+    "MAIL_SEND",
+    "MAX_NAME",
+    "MAX_PORT",
+    "MAX_RANKS",
+    "NOBODY",
+    "NOTES_VARIABLE",
+    "RANK_VARIABLE",
+    "RENDEZVOUS_VARIABLE",
+    "SEED_VARIABLE",
+    "SIZE_VARIABLE",
+    "STOP",
+    "TLS",
+    "TRACE_VARIABLE",
+    "VERSION",
+    "Abandoned",
+    "Address",
+    "Bind",
+    "Cause",
+    "CollectiveError",
+    "CollectiveErrorGroup",
+    "ConnectTimeout",
+    "Contexts",
+    "Conversation",
+    "Deadlock",
+    "DecodeError",
+    "Desync",
+    "Group",
+    "HandshakeError",
+    "HungUp",
+    "InlineSocket",
+    "InvalidGroup",
+    "LaneStatistics",
+    "LengthMismatch",
+    "Listener",
+    "Mailbox",
+    "Mesh",
+    "MeshStatistics",
+    "Message",
+    "NoQuorum",
+    "Observed",
+    "PeerClosed",
+    "PeerFailed",
+    "PeerLost",
+    "PeerStatistics",
+    "Placement",
+    "Reduce",
+    "Settings",
+    "Stranger",
+    "T",
+    "Tag",
+    "TransportError",
+    "WaitStatistics",
+    "Wire",
+    "WireError",
+    "arithmetic_for",
+    "as_key",
+    "as_name",
+    "as_payload",
+    "causes",
+    "check_size",
+    "check_trust",
+    "complete_settings",
+    "depart",
+    "environment",
+    "find_culprit",
+    "find_misspellings",
+    "guard",
+    "identity",
+    "is_cancelled",
+    "is_literal",
+    "is_loopback",
+    "is_wildcard",
+    "join_mesh",
+    "last_error",
+    "listen_at",
+    "listen_everywhere",
+    "load_tls",
+    "lone_error",
+    "observer",
+    "open_listening",
+    "open_mesh",
+    "open_stream",
+    "parse_address",
+    "parse_bind",
+    "placement",
+    "protected_context",
+    "raise_unchanged",
+    "read_variable",
+    "records",
+    "require_trio",
+    "resolve",
+    "secret_variables",
+    "situate",
+    "spell",
+    "without",
+    "wrap_streams",
+]

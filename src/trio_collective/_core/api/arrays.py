@@ -1,0 +1,167 @@
+"""Reductions of arrays: small ones whole, and large ones in shares.
+
+Every algorithm combines the members' values in member order, so all give the same bits.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, Final
+
+import numpy as np
+
+from ..._codecs.views import Array, View, result_for, view_of
+from ..engine.call import Call, Sends
+from . import patterns, rows
+from .arguments import Label, check_size
+from .arithmetic import Arithmetic, arithmetic_for
+from .blocks import call_on, cut, payload_of, recycle, row_shape
+from .patterns import Spans
+from .seat import Seat
+
+#: Arrays with more bytes than this are reduced in shares.
+SHARES_ABOVE: Final = 2**16
+#: With two members shares save no traffic, only memory and time between checkpoints.
+PAIR_SHARES_ABOVE: Final = 2**20
+
+
+async def all_reduce(seat: Seat, array: Any, op: str, out: Any, label: Label) -> Any:
+    values = view_of(array, "values")
+    arithmetic = arithmetic_for(op, values.element)
+    call = call_on(seat, "all_reduce", label, values, values.shape, None, op)
+    result = result_for(values, values.shape, out)
+    if _suits_shares(seat, values):
+        await _in_shares(seat, call, values, result, arithmetic, [seat.size] * seat.size)
+        return result.owner
+
+    def conclude(joined: bytes) -> bytes:
+        return arithmetic.fold(_split(joined, seat.size, values)).tobytes()
+
+    row = _whole(values)
+    if rows.suits_tree(seat, row):
+        total = await rows.over_tree(seat, call, row, conclude, len(row))
+        result.write(0, np.frombuffer(total, values.element.dtype))
+    else:
+        joined = await rows.in_one_hop(seat, call, row)
+        _fold_into(result, 0, arithmetic, _split(joined, seat.size, values))
+    return result.owner
+
+
+async def reduce_spans(
+    seat: Seat,
+    kind: str,
+    array: Any,
+    op: str,
+    root: int | None,
+    spans: Spans,
+    out: Any,
+    label: Label,
+) -> Any:
+    """`reduce` and `scan`."""
+    values, span = view_of(array, "values"), spans[seat.index]
+    arithmetic = arithmetic_for(op, values.element)
+    call = call_on(seat, kind, label, values, values.shape, root, op)
+    result = result_for(values, values.shape, out) if span else None
+    if _suits_shares(seat, values):
+        await _in_shares(seat, call, values, result, arithmetic, spans)
+    else:
+        joined = await patterns.gather_spans(seat, call, _whole(values), spans)
+        if result is not None:
+            _fold_into(result, 0, arithmetic, _split(joined, span, values))
+    return None if result is None else result.owner
+
+
+async def reduce_scatter(seat: Seat, array: Any, op: str, out: Any, label: Label) -> Any:
+    values = view_of(array, "values")
+    arithmetic, shape = arithmetic_for(op, values.element), row_shape(seat, values, "values")
+    call = call_on(seat, "reduce_scatter", label, values, values.shape, None, op)
+    rounds, count = cut(seat, values, shape), math.prod(shape)
+    result = result_for(values, shape, out)
+    values = values.safe_from(result, seat.index)
+    with call:
+        for run in rounds:
+            starts = (row * count + run.start for row in range(seat.size))
+            shares = [range(start, start + len(run)) for start in starts]
+            parts, operands = await _trade_shares(seat, call, values, result, shares)
+            _fold_into(result, run.start, arithmetic, operands)
+            del operands
+            recycle(seat, parts)
+    return result.owner
+
+
+def _suits_shares(seat: Seat, values: View) -> bool:
+    nbytes = values.memory.nbytes
+    check_size(nbytes, seat.max_payload)
+    return nbytes > (SHARES_ABOVE if seat.size > 2 else PAIR_SHARES_ABOVE)
+
+
+def _whole(values: View) -> bytes:
+    return values.read(0, values.memory.size).tobytes()
+
+
+def _split(joined: bytes, count: int, values: View) -> list[Array]:
+    table = np.frombuffer(joined, values.element.dtype).reshape(count, values.memory.size)
+    return [table[row] for row in range(count)]
+
+
+def _fold_into(result: View, start: int, arithmetic: Arithmetic, operands: list[Array]) -> Array:
+    window = result.window(start, start + len(operands[0]))
+    total = arithmetic.fold(operands, window)
+    if window is None:
+        result.write(start, total)
+    return total
+
+
+async def _trade_shares(
+    seat: Seat, call: Call, values: View, result: View | None, shares: Sequence[range]
+) -> tuple[dict[int, bytes], list[Array]]:
+    """Send each member its share. Return what came, and this member's operands, which view it."""
+    blocks = [values.read(share.start, share.stop) for share in shares]
+    own = blocks[seat.index]
+    sends = [(payload_of(blocks[index]), (channel,)) for index, channel in seat.channels.items()]
+    parts = await call.exchange(sends, seat.others)
+    seat.check_lengths(call, parts, seat.others, own.nbytes)
+    if seat.index > 1 and result is not None and np.may_share_memory(own, result.memory):
+        own = own.copy()  # The first two operands' total would overwrite it.
+    return parts, [
+        own if rank == seat.rank else np.frombuffer(parts[rank], own.dtype) for rank in seat.ranks
+    ]
+
+
+async def _in_shares(
+    seat: Seat, call: Call, values: View, result: View | None, arithmetic: Arithmetic, spans: Spans
+) -> None:
+    """Run by run: a reduce-scatter, and then each member hands its totals to those that want."""
+    if result is not None:
+        values = values.safe_from(result, seat.index)
+    dtype, span = values.element.dtype, spans[seat.index]
+    wanting = {index: channel for index, channel in seat.channels.items() if spans[index]}
+    is_scan = any(0 < other < seat.size for other in spans)
+
+    def hand_out(start: int, operands: list[Array]) -> Sends:
+        if is_scan:
+            totals = arithmetic.prefixes(operands[: max(spans)])
+            if result is not None:
+                result.write(start, totals[span - 1])
+            return [(payload_of(totals[spans[i] - 1]), (c,)) for i, c in wanting.items()]
+        if result is None:
+            total = arithmetic.fold(operands)
+        else:
+            total = _fold_into(result, start, arithmetic, operands)
+        return [(payload_of(total), [*wanting.values()])]
+
+    with call:
+        for run in cut(seat, values, values.shape, blocks=seat.size):
+            cuts = [run.start + len(run) * member // seat.size for member in range(seat.size + 1)]
+            shares = list(itertools.starmap(range, itertools.pairwise(cuts)))
+            parts, operands = await _trade_shares(seat, call, values, result, shares)
+            sends = hand_out(shares[seat.index].start, operands)
+            del operands
+            recycle(seat, parts)
+
+            parts = await call.exchange(sends, seat.others if span else ())
+            if result is not None:
+                for index, channel in seat.channels.items():
+                    seat.check_lengths(call, parts, (channel,), len(shares[index]) * dtype.itemsize)
+                    result.write(shares[index].start, np.frombuffer(parts[channel.rank], dtype))
+                recycle(seat, parts)

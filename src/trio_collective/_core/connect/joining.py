@@ -1,0 +1,366 @@
+"""`join_mesh`'s way to a mesh: find the rendezvous, choose where to listen, and register."""
+
+import contextlib
+import errno
+import secrets
+import socket
+from collections.abc import AsyncIterator
+from typing import Final
+
+import attrs
+import trio
+
+from ..engine.session import GRACE
+from ..errors import HandshakeError
+from ..settings import Wire
+from ..wire.control import Failure
+from ..wire.hello import Register, RollCall, Table
+from ..wire.limits import WireError
+from .address import Address, Bind, is_literal, is_own_machine, is_wildcard
+from .attempt import Attempt, pauses
+from .conversation import Conversation, HungUp
+from .forming import Forming, dialable, obey
+from .launchers import Launch
+from .listener import (
+    NOT_LOCAL,
+    Sockets,
+    close_all,
+    host_of,
+    listen,
+    listen_at,
+    listen_everywhere,
+    resolve,
+    route_to,
+)
+from .rendezvous import Rendezvous
+from .stores import Invitation, MasterKey, Store, StoreKey
+
+_WHO: Final = "the rendezvous"
+#: Seconds for which an invitation that cannot be followed is taken for an earlier attempt's.
+_MAYBE_STALE: Final = 10.0
+#: The rendezvous that this run serves, each with its mesh's name and an event for its end.
+_serving: Final = trio.lowlevel.RunVar[dict[Address, tuple[str, trio.Event]]]("serving")
+
+
+@attrs.frozen
+class JoinRequest:
+    """`join_mesh`'s arguments, checked and completed."""
+
+    launch: Launch
+    name: str
+    store: Store | None
+    bind: Bind | None
+    #: A port of 0 stands for none given.
+    advertise: Address | None
+
+
+async def join(attempt: Attempt, request: JoinRequest) -> None:
+    """Attach a connection to every other rank, or fail the engine."""
+    engine = attempt.engine
+    awaited = [0] if engine.rank > 0 else range(1, engine.size)
+    engine.session.overdue = lambda: attempt.timed_out(awaited)
+    if engine.size == 1:
+        return
+    role = (_Follower if engine.rank > 0 else _Leader)(attempt, request)
+    try:
+        await role.run()
+    except HandshakeError as error:
+        engine.fail(error)
+    except OSError as error:
+        attempt.fail_for(error)
+    finally:
+        role.close()
+
+
+class _Role:
+    """What rank 0 and the others share: the store, if there is one, and listening sockets."""
+
+    def __init__(self, attempt: Attempt, request: JoinRequest) -> None:
+        self._attempt, self._engine = attempt, attempt.engine
+        self._request, self._launch = request, request.launch
+        self._sockets: Sockets = []
+        self._key: StoreKey | None = None
+        if request.store is not None:
+            self._key = StoreKey(request.store, request.name)
+        elif request.launch.master is not None:
+            self._key = MasterKey(request.launch.master, request.name)
+
+    def close(self) -> None:
+        close_all(self._sockets)
+        if self._key is not None:
+            self._key.close()
+
+    def _takes_stores_secret(self) -> bool:
+        settings = self._engine.settings
+        has_store = self._request.store is not None
+        return has_store and settings.secret is None and settings.wire is Wire.NATIVE
+
+    def _known_otherwise(self, host: str, resolved: str) -> bool:
+        """Whether `host` means loopback here, while ranks elsewhere may know another address.
+
+        Debian maps a machine's own name to 127.0.1.1, and torchrun's first node may be told that
+        the master is localhost.
+        """
+        return is_own_machine(resolved) and (not is_own_machine(host) or self._launch.spans_hosts)
+
+    async def _listen_near(self, local_host: str, *, everywhere: bool) -> Address:
+        """Listen on the interface that has `local_host`; return what to advertise."""
+        bind, advertise = self._request.bind, self._request.advertise
+        close_all(self._sockets)
+        # Nothing could forward an advertised port to one that is chosen at random.
+        port = advertise.port if advertise is not None else 0
+        if bind is not None:
+            sock = await listen_at(bind.or_port(port))
+        elif everywhere:
+            sock = await listen_everywhere(port)
+        else:
+            sock = await listen_at(Bind.at(local_host, port))
+        self._sockets.append(sock)
+        host, port = sock.getsockname()[:2]
+        if advertise is not None:
+            return Address(advertise.host, advertise.port or port)
+        # A wildcard that is left stands for the machine at which the ranks meet.
+        known = is_wildcard(host) and not is_own_machine(local_host)
+        return Address(local_host if known else host, port)
+
+
+class _Leader(_Role):
+    async def run(self) -> None:
+        attempt, launch = self._attempt, self._launch
+        attempt.identity = secrets.token_hex(16)
+        async with contextlib.AsyncExitStack() as stack:
+            with trio.move_on_at(attempt.deadline) as timeout:
+                if launch.rendezvous is not None:
+                    await stack.enter_async_context(self._take_turn(launch.rendezvous))
+                    await self._listen_at(launch.rendezvous, self._request.bind, self._sockets)
+                elif isinstance(self._key, MasterKey) and not launch.agent_serves:
+                    await self._serve_store(self._key)
+                if self._key is not None:
+                    await self._publish(self._key)
+            if timeout.cancelled_caught:
+                return self._engine.fail(self._engine.session.overdue())
+            published = self._key is not None
+            rendezvous = Rendezvous(attempt, self._request.name, launch.job, published=published)
+            await rendezvous.serve(self._sockets)
+            # Before any rank can enter, and so go on to a store of its own at MASTER_PORT.
+            self.close()
+        await Forming(attempt).over_tcp(None, {})
+
+    @contextlib.asynccontextmanager
+    async def _take_turn(self, address: Address) -> AsyncIterator[None]:
+        """Let meshes of different names, joined at once, share one port."""
+        serving = _serving.get({})
+        _serving.set(serving)
+        while address in serving and serving[address][0] != self._request.name:
+            other, served = serving[address]
+            self._attempt.note("turn", f"{address} was still serving the mesh named {other!r}")
+            await served.wait()
+        self._attempt.note("turn", None)
+        turn = (self._request.name, trio.Event())
+        serving.setdefault(address, turn)
+        try:
+            yield
+        finally:
+            self.close()
+            if serving.get(address) is turn:
+                del serving[address]
+            turn[1].set()
+
+    async def _resolve_patiently(self, address: Address) -> list[tuple[int, object]]:
+        retries = pauses()
+        while True:
+            try:
+                targets = await resolve(address)
+            except socket.gaierror as error:
+                self._attempt.note(address, f"rank 0 itself cannot look up {address}: {error}")
+                await trio.sleep(next(retries)[1])
+            else:
+                self._attempt.note(address, None)
+                return targets
+
+    async def _listen_at(self, address: Address, bind: Bind | None, sockets: Sockets) -> None:
+        """Add to `sockets` what it takes to be reached at `address`."""
+        if bind is not None:
+            # Nobody could know which port of a range was free, and nobody dials rank 0 there.
+            port = bind.ports[0] if len(bind.ports) == 1 else 0
+            sockets.append(await listen_at(Bind.at(bind.host, port or address.port)))
+            if is_wildcard(bind.host) and port in (0, address.port):
+                return
+        targets = await self._resolve_patiently(address)
+        if bind is None and any(
+            self._known_otherwise(address.host, host_of(t)) for _, t in targets
+        ):
+            return sockets.append(await listen_everywhere(address.port))
+        bound = [sock.getsockname() for sock in sockets]
+        for family, target in targets:
+            try:
+                if target not in bound:
+                    sockets.append(await listen(family, target))
+            except OSError as error:
+                if error.errno not in NOT_LOCAL:
+                    raise
+        if sockets:
+            return
+        own = self._attempt.hello().host
+        foreign = f"{address}, which is not an address of its own machine, {own}"
+        self._attempt.note("foreign", f"rank 0 is looked for at {foreign}")
+        if is_literal(address.host):
+            raise OSError(
+                errno.EADDRNOTAVAIL,
+                f"rank 0 cannot serve the rendezvous at {foreign}; if connections to it are "
+                "forwarded here, pass bind=",
+            )
+        # The name may be that of a load balancer, or mean something else on other machines.
+        sockets.append(await listen_everywhere(address.port))
+
+    async def _serve_store(self, key: MasterKey) -> None:
+        """Serve the store at MASTER_ADDR, as `init_process_group` would, unless that has."""
+        try:
+            await key.serve(lambda sockets: self._listen_at(key.address, None, sockets))
+        except OSError as error:
+            if error.errno not in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
+                raise
+
+    async def _publish(self, key: StoreKey) -> None:
+        attempt, secret = self._attempt, ""
+        host = attempt.hello().host
+        address = await (
+            self._listen_by_name(host) if key.address is None else self._listen_by(key)
+        )
+        if is_own_machine(address.host):
+            attempt.note("loopback", f"rank 0 listens at {address}, for its own machine only")
+        if self._takes_stores_secret():
+            attempt.secret = secret = secrets.token_hex(32)
+        for _, pause in pauses():
+            try:
+                await key.publish(Invitation(attempt.identity, address, host, secret))
+                return attempt.note("store", None)
+            except OSError as error:
+                attempt.note("store", str(error))
+            await trio.sleep(pause)
+
+    async def _listen_by(self, key: StoreKey) -> Address:
+        """Listen on the interface by which the store is reached."""
+        assert key.address is not None
+        local_host = await route_to(*(await self._resolve_patiently(key.address))[0])
+        everywhere = self._known_otherwise(key.address.host, local_host)
+        return await self._listen_near(local_host, everywhere=everywhere)
+
+    async def _listen_by_name(self, host: str) -> Address:
+        """Listen where this machine's name leads: a store in a file says nothing of the network."""
+        try:
+            local_host = host_of((await resolve(Address(host, 0)))[0][1])
+        except (socket.gaierror, UnicodeError):
+            host = local_host = "127.0.0.1"
+        everywhere = self._known_otherwise(host, local_host)
+        address = await self._listen_near(local_host, everywhere=everywhere)
+        return Address(host, address.port) if is_wildcard(address.host) else address
+
+
+class _Follower(_Role):
+    #: An invitation that cannot be followed from this machine, and when it was first read.
+    _out_of_reach: tuple[Invitation, float] | None = None
+
+    async def run(self) -> None:
+        attempt = self._attempt
+        for tries, pause in pauses():
+            if (addresses := await self._visit(tries)) is not None:
+                return await Forming(attempt).over_tcp(self._sockets[0], addresses)
+            await trio.sleep_until(min(trio.current_time() + pause, attempt.deadline))
+            if trio.current_time() >= attempt.deadline:
+                return self._engine.fail(self._engine.session.overdue())
+
+    async def _visit(self, tries: int) -> dict[int, Address] | None:
+        """One try at the rendezvous. Returns the addresses to dial, if it gave them."""
+        async with contextlib.AsyncExitStack() as stack:
+            conversation = None
+            with trio.move_on_at(self._attempt.deadline) as timeout:
+                invitation = None if self._key is None else await self._read_invitation(self._key)
+                address = self._launch.rendezvous if invitation is None else invitation.address
+                if address is not None:
+                    began = trio.current_time()
+                    dialling = self._attempt.dial(_WHO, address, tries, greet=True)
+                    if conversation := await stack.enter_async_context(dialling):
+                        round_trips = trio.current_time() - began
+                        return await self._register(conversation, address)
+                    if invitation is not None:
+                        self._check_reach(invitation)
+            if timeout.cancelled_caught and conversation is not None:
+                await self._ask_who_is_missing(conversation, GRACE + round_trips)
+        return None
+
+    async def _read_invitation(self, key: StoreKey) -> Invitation | None:
+        """Keys outlive restarts, so this may be an old attempt's: it is read anew for each try."""
+        attempt = self._attempt
+        try:
+            invitation = await key.read()
+        except OSError as error:
+            attempt.note("store", str(error))
+            return None
+        attempt.note("store", None if invitation else "rank 0 has published no address")
+        if invitation is None:
+            return None
+        attempt.identity = invitation.identity
+        if self._takes_stores_secret():
+            if not invitation.secret:
+                # Pickle(trust=True) was permitted on the promise of one.
+                attempt.note("store", "rank 0 has published no secret, and this rank has none")
+                return None
+            attempt.secret = invitation.secret
+        if is_wildcard(invitation.address.host) and key.address is not None:
+            address = Address(key.address.host, invitation.address.port)
+            return attrs.evolve(invitation, address=address, host="")
+        return invitation
+
+    def _check_reach(self, invitation: Invitation) -> None:
+        here, now = self._attempt.hello().host, trio.current_time()
+        if not is_own_machine(invitation.address.host) or invitation.host in ("", here):
+            return
+        problem = (
+            f"rank 0 listens at {invitation.address} on {invitation.host}, which rank "
+            f"{self._engine.rank} cannot reach from {here}: on rank 0, pass bind= with an "
+            "address that other machines can dial"
+        )
+        self._attempt.note("store", problem)
+        if self._out_of_reach is None or self._out_of_reach[0] != invitation:
+            self._out_of_reach = (invitation, now)
+        elif now - self._out_of_reach[1] >= _MAYBE_STALE:
+            raise HandshakeError(problem)
+
+    async def _register(
+        self, conversation: Conversation, rendezvous: Address
+    ) -> dict[int, Address] | None:
+        attempt, engine = self._attempt, self._engine
+        here, there = conversation.hosts()
+        own = await self._listen_near(here, everywhere=self._known_otherwise(rendezvous.host, here))
+        name, job, wire = self._request.name, self._launch.job, engine.settings.wire.name
+        await conversation.send(Register(attempt.hello(), name, job, wire, (own.host, own.port)))
+        attempt.note(_WHO, f"{conversation.where} answers, and rank 0's log names who is missing")
+        try:
+            while isinstance(answer := await conversation.receive(), RollCall):
+                # If rank 0 has gone, what it said last is still to be read.
+                with contextlib.suppress(HungUp):
+                    await conversation.send(answer)
+        finally:
+            attempt.note(_WHO, None)
+        if not isinstance(answer, Table):
+            obey(engine, answer, 0)
+            return None
+        if len(answer.addresses) != engine.rank - 1:
+            raise WireError(f"a table of {len(answer.addresses)} addresses")
+        table = [dialable(*address) for address in answer.addresses]
+        attempt.identity = answer.hello.attempt
+        engine.attach(0, conversation.hand_over(), answer.hello, conversation.round_trip)
+        return {
+            rank: Address(there, address.port) if is_wildcard(address.host) else address
+            for rank, address in enumerate(table, start=1)
+        }
+
+    async def _ask_who_is_missing(self, conversation: Conversation, patience: float) -> None:
+        self._attempt.note(_WHO, f"{conversation.where} answered, but did not say who is missing")
+        with trio.move_on_after(patience):
+            conversation.half_close()
+            while isinstance(answer := await conversation.receive(), RollCall):
+                pass
+            if isinstance(answer, Failure) and answer.causes:
+                obey(self._engine, answer, 0)

@@ -1,0 +1,118 @@
+"""Asks other ranks what they are doing. Their receive tasks answer, whatever their bodies do."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Final
+
+import attrs
+import trio
+
+from ..tag import END, Tag, spell
+from ..wire.control import Inquiry, Status
+from ..wire.native import DEFAULT_LANE, LANE
+from .peer import Peer, Peers
+from .waits import Waits
+
+_WAITS_TOLD: Final = 6
+_ACTIVITY_LENGTH: Final = 600
+#: A round trip that seems longer says more about a busy peer than about the network.
+_LONGEST_ROUND_TRIP: Final = 10.0
+
+
+def two_round_trips(peers: Iterable[Peer]) -> float:
+    return 2 * min(max((peer.round_trip for peer in peers), default=0), _LONGEST_ROUND_TRIP)
+
+
+def summarise(tags: Iterable[Tag]) -> tuple[Tag, ...]:
+    """Leave out the members, which can be many."""
+    return tuple(attrs.evolve(tag, members=()) for tag in tags)
+
+
+@attrs.define(eq=False)
+class _Question:
+    route: bytes
+    serial: int
+    answers: dict[int, Status] = attrs.Factory(dict)
+
+
+class Inquirer:
+    def __init__(self, peers: Peers, waits: Waits) -> None:
+        self._peers, self._waits = peers, waits
+        self._serials = itertools.count(1)
+        self._open: list[_Question] = []
+
+    async def ask(self, ranks: Iterable[int], about: Tag, patience: float) -> dict[int, Status]:
+        """Return the status of each of `ranks` that answers in `patience` and two round trips."""
+        peers = [self._peers[rank] for rank in ranks if rank in self._peers]
+        # The tag may be a peer's, and JSON can carry a lone surrogate.
+        route = LANE + about.lane.encode(errors="replace") if about.lane else DEFAULT_LANE
+        question = _Question(route, next(self._serials))
+        for peer in peers:
+            if not peer.signed_off:
+                peer.tell(Inquiry(route, about.group, question.serial), route)
+
+        def all_in() -> bool:
+            return all(p.rank in question.answers or p.signed_off or p.read_to_end for p in peers)
+
+        self._open.append(question)
+        try:
+            with trio.move_on_after(patience + two_round_trips(peers)):
+                await self._peers.wait_until(all_in)
+        finally:
+            self._open.remove(question)
+        return question.answers
+
+    def on_inquiry(self, peer: Peer, inquiry: Inquiry) -> None:
+        route = self._waits.route(inquiry.route)
+        entered = route.sequences.get(inquiry.group, 0)
+        if route.call is not None and route.call.tag.group == inquiry.group:
+            entered = route.call.tag.sequence
+        status = Status(
+            inquiry.route,
+            inquiry.serial,
+            entered,
+            summarise(wait.tag for wait in itertools.islice(self._waits, _WAITS_TOLD)),
+            summarise(self._waits.recent_calls()),
+        )
+        peer.tell(status, inquiry.route)
+
+    def on_status(self, peer: Peer, status: Status) -> None:
+        for question in self._open:
+            if question.route == status.route and question.serial <= status.serial:
+                question.answers[peer.rank] = status
+        self._peers.changed()
+
+    async def find_absent(
+        self, tag: Tag, awaited: list[int], *, relayed: bool, patience: float
+    ) -> dict[int, str]:
+        """Return the ranks that hold up a call, each with what it is doing."""
+        # In a relayed call the ranks awaited may themselves be waiting, for any member.
+        asked = [rank for rank in tag.members if rank in self._peers] if relayed else awaited
+        answers = await self.ask(asked, tag, patience)
+        absent = awaited
+        if relayed:
+            absent = sorted(r for r in asked if self._stays_away(r, answers, tag)) or awaited
+        return {rank: self._activity(rank, answers)[:_ACTIVITY_LENGTH] for rank in absent}
+
+    def _stays_away(self, rank: int, answers: Mapping[int, Status], tag: Tag) -> bool:
+        if rank in answers:
+            return answers[rank].entered < tag.sequence
+        return not self._peers[rank].signed_off
+
+    def _activity(self, rank: int, answers: Mapping[int, Status]) -> str:
+        if rank == self._peers.rank:
+            return "that is this rank, whose own mail no task is taking"
+        if rank not in answers:
+            peer = self._peers[rank]
+            if peer.signed_off or peer.read_to_end:
+                return "it has left the mesh"
+            return "its event loop does not answer"
+        status = answers[rank]
+        if any(tag.kind == END for tag in status.waiting_in):
+            return "it has finished"
+        doing = [f"it is in {spell(tag)}" for tag in status.waiting_in] or ["it is in no call"]
+        if status.recent:
+            doing.append(f"its last was {spell(status.recent[-1])}")
+        elif not status.waiting_in:
+            doing.append("it has made none yet")
+        return "; ".join(doing)

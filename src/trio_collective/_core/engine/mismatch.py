@@ -1,0 +1,54 @@
+"""Names the difference between two calls that should have been one."""
+
+import math
+
+import attrs
+
+from ..errors import Desync, LengthMismatch, TransportError
+from ..tag import Tag
+from ..wire.base import Format
+from ..wire.control import Cause
+from ..wire.limits import WireError
+from .channel import Channel
+from .waits import Waits
+
+#: The calls in which another number of values is a `LengthMismatch`, as in the Rust crate.
+_OF_LISTS = ("all_reduce", "all_gather_i64")
+
+
+def explain_mismatch(
+    wire: Format,
+    rank: int,
+    waits: Waits,
+    ours: Tag,
+    channel: Channel,
+    signature: bytes,
+    sequence: int,
+) -> Cause:
+    try:
+        theirs = wire.tag(signature, sequence, channel.route.name)
+    except WireError as fault:
+        return TransportError(f"it sent {fault}", channel.rank)
+    if ours.kind in _OF_LISTS and ours.shape is not None and theirs.shape is not None:
+        expected, found = math.prod(ours.shape), math.prod(theirs.shape)
+        # An empty list has no element type of its own.
+        dtype = theirs.dtype if 0 in (expected, found) else ours.dtype
+        if expected != found and attrs.evolve(ours, shape=theirs.shape, dtype=dtype) == theirs:
+            return LengthMismatch(channel.rank, expected, min(found, 2**63), rank, ours)
+    if ours.sequence:
+        ours = wire.narrow(ours)
+    return Desync(channel.rank, ours, theirs, rank, {rank: waits.recent_calls()})
+
+
+def from_own_side(cause: Cause, rank: int, waits: Waits) -> Cause:
+    """Another rank's account of a mismatch, turned around if this rank is its other side."""
+    own_calls = (*waits.recent_calls(), *(wait.tag for wait in waits))
+    if type(cause) is Desync and cause.observer is not None:
+        if cause.rank == rank or (cause.received in own_calls and cause.expected not in own_calls):
+            return Desync(cause.observer, cause.received, cause.expected, cause.rank, cause.recent)
+    elif type(cause) is LengthMismatch and cause.observer is not None and cause.call is not None:
+        for tag in own_calls:
+            same_call = attrs.evolve(cause.call, shape=tag.shape, dtype=tag.dtype) == tag
+            if same_call and math.prod(tag.shape or ()) == cause.found:
+                return LengthMismatch(cause.observer, cause.found, cause.expected, cause.rank, tag)
+    return cause

@@ -1,0 +1,231 @@
+"""What ranks say to each other besides calls: how a mesh begins, ends and fails.
+
+`Session` has what every wire shares. It and its two subclasses are all that know which is spoken.
+"""
+
+import logging
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable
+from typing import Final
+
+import trio
+
+from ..errors import (
+    ConnectTimeout,
+    Desync,
+    InvalidGroup,
+    LengthMismatch,
+    PeerClosed,
+    TransportError,
+)
+from ..links.base import Pause
+from ..settings import Settings
+from ..tag import Tag
+from ..wire.base import Format
+from ..wire.control import Cause, Control, Stop
+from ..wire.ts import TsFormat, unsupported
+from .blame import UNWINDING, blame_suspects
+from .call import Call
+from .channel import Channel, Inbox, UncreditedChannel
+from .inquiry import summarise
+from .peer import OTHER_DIRECTION, Peer, Peers
+from .state import Phase, State
+from .stop import StopRequest
+from .waits import Waits
+
+logger: Final = logging.getLogger("trio_collective")
+# Otherwise the logging module would print our warnings itself.
+logger.addHandler(logging.NullHandler())
+
+#: Seconds for which connections stay open so that what was sent last can arrive.
+GRACE: Final = 1.0
+_DELIVERY_CHECK: Final = 0.02
+
+
+class Session(ABC):
+    wire: Format
+    #: The most that a member may pass on for others. Every rank finds the same.
+    relay_limit: int
+
+    def __init__(self, settings: Settings, state: State, waits: Waits, peers: Peers) -> None:
+        self._state, self._waits, self.peers = state, waits, peers
+        self._window, self.max_payload = settings.window, settings.max_payload
+        self.stop = StopRequest(state, waits, lambda: peers.tell_all(Stop()))
+        #: Mail from this rank to itself.
+        self.own_inboxes: list[Inbox] = []
+        #: While connecting: the error that there would be if time ran out now.
+        self.overdue: Callable[[], ConnectTimeout] = lambda: ConnectTimeout(peers.unconnected())
+        #: Whether a normal end of the body closes without waiting for the other ranks.
+        self.departs = False
+
+    # What the wire can carry
+
+    @abstractmethod
+    def require(self, feature: str) -> None:
+        """Raise `ValueError` unless the wire has more than the Rust crate's calls."""
+
+    @abstractmethod
+    def check_group_id(self, id: int | str) -> None: ...
+
+    @abstractmethod
+    def wrong_length(self, rank: int, call: Tag, expected: int, found: int) -> Cause:
+        """What it means that a frame with the right signature has another number of bytes."""
+
+    # For peers
+
+    @abstractmethod
+    def open_channel(self, peer: Peer, key: bytes) -> Channel: ...
+
+    def pause_for(self, peer: Peer) -> Pause | None:
+        return None
+
+    @abstractmethod
+    def on_control(self, peer: Peer, message: Control) -> None: ...
+
+    def on_fault(self, cause: TransportError) -> None:
+        self._state.fail(cause)
+
+    @abstractmethod
+    async def on_ended(self, peer: Peer, cause: PeerClosed | TransportError) -> None:
+        """Judge a connection that has ended."""
+
+    async def suspect(self, cause: PeerClosed | TransportError) -> None:
+        first = not self._state.suspects
+        self._state.suspect(cause)
+        if first:
+            await self._await_late_notice(cause)
+            await blame_suspects(self._state, self.peers)
+
+    async def _await_late_notice(self, cause: PeerClosed | TransportError) -> None:  # noqa: B027
+        pass
+
+    async def _see_off(self, peer: Peer) -> None:
+        """Fail only the calls that need a rank which has finished and closed."""
+        peer.writer.finish()
+        # It may have finished because it has our frame, whose send has yet to return.
+        with trio.move_on_after(OTHER_DIRECTION):
+            await self.peers.wait_until(lambda: peer.writer.ended)
+        peer.finished = peer.departed = True
+        self._waits.wake_all()
+
+    # For the watchdog
+
+    def probe(self, call: Call) -> None:  # noqa: B027
+        """Look for a deadlock that a call which stands still is part of."""
+
+    async def find_absent(
+        self, tag: Tag, awaited: list[int], *, relayed: bool, patience: float
+    ) -> dict[int, str]:
+        """Return the ranks that hold up a call, each with what it is doing, if that is known."""
+        return dict.fromkeys(awaited, "")
+
+    # The life cycle
+
+    async def begin(self) -> None:  # noqa: B027
+        """Once connected to every rank: wait until the body may start."""
+
+    def give_up(self) -> None:  # noqa: B027
+        """Have the ranks that keep `begin` waiting say whom they lack."""
+
+    async def end(self) -> None:
+        """After a body that ended normally."""
+        state = self._state
+        self.stop.pass_on()
+        state.begin_ending()
+        while state.phase is Phase.ENDING and any(self._waits):
+            # Calls in tasks from outside the block. They never sleep again, so this is brief.
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        if state.phase is Phase.ENDING:
+            await self._agree_to_end()
+        state.end()
+
+    async def _agree_to_end(self) -> None:  # noqa: B027
+        pass
+
+    async def explain_failure(self) -> None:
+        """Settle what the mesh has failed for, and find out what there is to know of that."""
+        state = self._state
+        if type(cause := state.causes[0]) is Desync and cause.observer == state.rank:
+            # The call that met the mismatch has by now joined the recent ones.
+            cause.recent[state.rank] = summarise(self._waits.recent_calls())
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._ask_about_failure)
+            if state.phase is Phase.ABANDONED:
+                with trio.move_on_after(UNWINDING):
+                    await state.body_ended.wait()
+                state.fail_abandoned()
+            if state.causes[0] is not cause:
+                nursery.cancel_scope.cancel()
+
+    @trio.lowlevel.enable_ki_protection  # noqa: B027
+    async def _ask_about_failure(self) -> None:
+        """Runs as a task of its own."""
+
+    def announce_failure(self) -> None:  # noqa: B027
+        pass
+
+    async def drain(self) -> None:
+        """Half-close, and read on: closing with unread data sends a reset, which destroys ours."""
+        peers = self.peers.values()
+        for peer in peers:
+            peer.writer.finish()
+        period = _DELIVERY_CHECK if any(peer.link.watchable for peer in peers) else GRACE
+        with trio.move_on_after(GRACE):
+            while not all(map(_may_close, peers)):
+                with trio.move_on_after(period):
+                    await self.peers.wait_until_each(_may_close)
+
+    def discard_unread(self) -> None:
+        """Free what no call took, since the user may keep the mesh object."""
+        unread: Counter[str] = Counter()
+        channels = [channel for peer in self.peers.values() for channel in peer.channels.values()]
+        for inbox in (*self.own_inboxes, *channels):
+            if inbox.ready and inbox.route.is_mailbox:
+                unread[inbox.route.name] += inbox.ready
+            inbox.discard()
+        for peer in self.peers.values():
+            peer.decoder.discard()
+        for name, count in unread.items() if self._state.failure is None else ():
+            logger.warning("rank %d left %d unread in mailbox %r", self._state.rank, count, name)
+
+
+def _may_close(peer: Peer) -> bool:
+    if peer.lost:
+        return True
+    return peer.writer.ended and (peer.signed_off or peer.read_to_end or peer.link.delivered())
+
+
+class BareSession(Session):
+    """The Rust crate's wire, which has no control messages: a rank ends by closing."""
+
+    wire, relay_limit = TsFormat(), -1
+
+    def require(self, feature: str) -> None:
+        raise unsupported(feature)
+
+    def check_group_id(self, id: int | str) -> None:
+        if not (isinstance(id, int) and 0 <= id < 2**32):
+            raise InvalidGroup(
+                f"Wire.TS_COLLECTIVE takes group ids from 0 to 2**32 - 1, not {id!r}"
+            )
+
+    def wrong_length(self, rank: int, call: Tag, expected: int, found: int) -> Cause:
+        return LengthMismatch(rank, expected // 8, found // 8, self._state.rank, call)
+
+    def open_channel(self, peer: Peer, key: bytes) -> Channel:
+        return UncreditedChannel(peer, self._waits.route(key), self._window)
+
+    def pause_for(self, peer: Peer) -> Pause:
+        channel = peer.channel(b"")
+        assert isinstance(channel, UncreditedChannel)
+        return channel.wait_for_room
+
+    def on_control(self, peer: Peer, message: Control) -> None:
+        raise AssertionError("this wire's decoder finds no control messages")
+
+    async def on_ended(self, peer: Peer, cause: PeerClosed | TransportError) -> None:
+        if peer.read_to_end and type(cause) is PeerClosed and peer.decoder.between_frames:
+            await self._see_off(peer)
+        else:
+            await self.suspect(cause)

@@ -1,0 +1,198 @@
+"""The tasks that wait on their peers, and the lanes and mailboxes on which they wait."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Final
+
+import attrs
+import trio
+from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
+
+from ..tag import Tag
+from ..wire.limits import MAX_ROUTES, WireError
+from ..wire.native import MAILBOX, route_name
+
+RECENT_CALLS: Final = 6
+
+#: Hears of each wait that ends: its tag less the sequence number, that number, when it began
+#: and ended, and the rank that it waited for last.
+WaitListener = Callable[[Tag, int, float, float, int | None], None]
+
+
+class Wait(ABC):
+    """One call, as the engine sees it. Whoever changes what it waits for calls `wake`."""
+
+    __slots__ = ("_task", "began", "quiet")
+
+    def __init__(self, began: float, *, quiet: bool) -> None:
+        self._task: Task | None = None
+        self.began = began
+        #: Whether the watchdog has logged it, or never should.
+        self.quiet = quiet
+
+    @property
+    @abstractmethod
+    def tag(self) -> Tag: ...
+
+    @abstractmethod
+    def awaited(self) -> list[int]:
+        """The ranks from which it needs something next."""
+
+    def wake(self) -> None:
+        task = self._task
+        if task is not None:
+            self._task = None
+            reschedule(task)
+
+    def moved(self) -> None:
+        """Something that it waited for has happened."""
+        self.wake()
+
+    async def sleep(self) -> None:
+        self._task = current_task()
+        await wait_task_rescheduled(self._abort)
+
+    def _abort(self, _: object) -> Abort:
+        self._task = None
+        return Abort.SUCCEEDED
+
+
+class SimpleWait(Wait):
+    """A wait that is no collective."""
+
+    __slots__ = ("_awaited", "_tag")
+
+    def __init__(
+        self, tag: Tag, awaited: Callable[[], list[int]], began: float, *, quiet: bool
+    ) -> None:
+        super().__init__(began, quiet=quiet)
+        self._tag, self._awaited = tag, awaited
+
+    @property
+    def tag(self) -> Tag:
+        return self._tag
+
+    def awaited(self) -> list[int]:
+        return self._awaited()
+
+
+class Queue:
+    """Waits of which one can use each event, so that an event wakes only the first."""
+
+    def __init__(self) -> None:
+        self._sleepers: OrderedDict[Wait, None] = OrderedDict()
+
+    async def sleep(self, wait: Wait) -> None:
+        self._sleepers[wait] = None
+        try:
+            await wait.sleep()
+        finally:
+            self._sleepers.pop(wait, None)
+
+    def wake_first(self) -> None:
+        while self._sleepers:
+            wait, _ = self._sleepers.popitem(last=False)
+            # One that has just been cancelled would waste the event.
+            if wait._task is not None:
+                return wait.wake()
+
+
+class Route:
+    """A lane or a mailbox: an independent order of messages to and from every peer."""
+
+    __slots__ = ("call", "calls", "is_mailbox", "key", "name", "receivers", "sequences", "waited")
+
+    def __init__(self, key: bytes) -> None:
+        self.key, self.name, self.is_mailbox = key, route_name(key), key.startswith(MAILBOX)
+        #: A lane's call in progress.
+        self.call: Wait | None = None
+        #: A mailbox's receivers, by the rank that they wait for; None for any.
+        self.receivers: dict[int | None, Queue] = {}
+        #: Each group's last sequence number.
+        self.sequences: dict[int | str, int] = {}
+        self.calls = 0
+        self.waited = 0.0
+
+    def wake_receivers(self, source: int) -> None:
+        for wanted in (source, None):
+            if (queue := self.receivers.get(wanted)) is not None:
+                queue.wake_first()
+
+
+class Alarm:
+    """The watchdog's one timer. Calls only ever bring it forward, so they need none."""
+
+    def __init__(self) -> None:
+        self.deadline = math.inf
+        self._scope = trio.CancelScope()
+
+    def set(self, deadline: float) -> None:
+        self.deadline = self._scope.deadline = deadline
+
+    def ring_by(self, deadline: float) -> None:
+        if deadline < self.deadline:
+            self.set(deadline)
+
+    async def wait(self) -> None:
+        with self._scope:
+            await trio.sleep_forever()
+        self.deadline, self._scope = math.inf, trio.CancelScope()
+
+
+class Waits:
+    """Every route and wait of one mesh, and its last calls. It touches nothing else."""
+
+    def __init__(self, stall_warning: float) -> None:
+        self.stall_warning = stall_warning
+        self.now = trio.lowlevel.current_clock().current_time
+        self.routes: dict[bytes, Route] = {}
+        #: The last calls that happened, each as its tag and its sequence number.
+        self.recent: deque[tuple[Tag, int]] = deque(maxlen=RECENT_CALLS)
+        self.listeners: list[WaitListener] = []
+        self.alarm = Alarm()
+        self._others: dict[Wait, None] = {}
+
+    def __iter__(self) -> Iterator[Wait]:
+        """The waits in progress, collectives first."""
+        calls = [route.call for route in self.routes.values() if route.call is not None]
+        return iter([*calls, *self._others])
+
+    def route(self, key: bytes) -> Route:
+        route = self.routes.get(key)
+        if route is None:
+            if len(self.routes) >= MAX_ROUTES:
+                raise WireError(f"more lanes and mailboxes than the limit of {MAX_ROUTES}")
+            route = self.routes[key] = Route(key)
+        return route
+
+    def wake_all(self) -> None:
+        for wait in self:
+            wait.wake()
+
+    def watch(self, wait: Wait) -> None:
+        """Have the watchdog look at a wait that is about to sleep."""
+        if not wait.quiet:
+            self.alarm.ring_by(wait.began + self.stall_warning)
+
+    @contextmanager
+    def during(self, wait: Wait, mailbox: Route | None = None) -> Iterator[None]:
+        """Count a wait that is no collective among those in progress."""
+        self._others[wait] = None
+        self.watch(wait)
+        awaited = wait.awaited() if self.listeners else []
+        try:
+            yield
+        finally:
+            del self._others[wait]
+            if mailbox is not None:
+                mailbox.waited += self.now() - wait.began
+            for listener in self.listeners:
+                awaited = wait.awaited() or awaited
+                last = awaited[0] if len(awaited) == 1 else None
+                listener(wait.tag, 0, wait.began, self.now(), last)
+
+    def recent_calls(self) -> tuple[Tag, ...]:
+        return tuple(attrs.evolve(tag, sequence=sequence) for tag, sequence in self.recent)

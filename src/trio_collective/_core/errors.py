@@ -1,0 +1,299 @@
+"""What ends a mesh, or keeps it from forming. Data is in attributes; text is built on demand."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Self, TypeVar
+
+import attrs
+
+from .._text import name_ranks, printable
+from .tag import END, Tag, locate, spell
+
+_E = TypeVar("_E", bound="CollectiveError")
+
+
+class InvalidGroup(ValueError):
+    """The ranks given do not form a group, or a mesh, that this rank can be in."""
+
+
+@attrs.define(slots=False)
+class CollectiveError(Exception):
+    """One cause of a mesh's failure. It is raised inside a `CollectiveErrorGroup`."""
+
+    # Set by `situate`: they differ between the ranks that report one cause.
+    _here: int | None = attrs.field(default=None, init=False, repr=False)
+    _places: Mapping[int, tuple[str, int]] = attrs.field(factory=dict, init=False, repr=False)
+
+    @property
+    def host(self) -> str | None:
+        """The host name of the rank that this error is about, if known."""
+        return self._places.get(getattr(self, "rank", -1), (None, None))[0]
+
+    @property
+    def pid(self) -> int | None:
+        """The process id of the rank that this error is about, if known."""
+        return self._places.get(getattr(self, "rank", -1), (None, None))[1]
+
+    @property
+    def culprits(self) -> tuple[int, ...]:
+        """The ranks whose logs or machines to look at. Empty if the error points at none."""
+        rank = getattr(self, "rank", None)
+        return () if rank is None else (rank,)
+
+    def _name(self, rank: int) -> str:
+        return name_rank(rank, self._places)
+
+    def _short_name(self, rank: int | None) -> str:
+        if rank is None:
+            return "this rank"
+        return f"this rank ({rank})" if rank == self._here else f"rank {rank}"
+
+
+def name_rank(rank: int, places: Mapping[int, tuple[str, int]]) -> str:
+    """A rank, with its host and process id where those are known."""
+    if rank not in places:
+        return f"rank {rank}"
+    host, pid = places[rank]
+    return f"rank {rank} ({printable(host)}, pid {pid})"
+
+
+def situate(error: _E, here: int, places: Mapping[int, tuple[str, int]]) -> _E:
+    """Tell an error which rank reports it, and where the ranks run."""
+    error._here, error._places = here, places
+    return error
+
+
+def _table(rows: Sequence[tuple[str, str]]) -> list[str]:
+    width = max((len(who) for who, _ in rows), default=0) + 1
+    return [f"  {who + ':':{width}} {printable(what)}" for who, what in rows]
+
+
+def _quote(text: str) -> list[str]:
+    # The margin keeps a peer's lines from passing as lines of our own log.
+    return [f"  | {printable(line)}" for line in text.rstrip("\n").split("\n")]
+
+
+@attrs.define(slots=False)
+class PeerClosed(CollectiveError):
+    """A rank's connection closed, or it has finished and `call` needs it."""
+
+    rank: int
+    call: Tag | None = None
+
+    def __str__(self) -> str:
+        if self.call is None:
+            return (
+                f"{self._name(self.rank)} left the mesh: its connection closed without a "
+                "reason, so look for a crash or a kill in its log"
+            )
+        return f"{self._name(self.rank)} has finished, but {spell(self.call)} still needs it"
+
+
+@attrs.define(slots=False)
+class PeerFailed(PeerClosed):
+    """A rank's block raised, or was cancelled."""
+
+    type_name: str = ""
+    message: str = ""
+    traceback: str = ""
+
+    def __str__(self) -> str:
+        what = printable(f"{self.type_name}: {self.message}" if self.message else self.type_name)
+        lines = [f"{self._name(self.rank)} failed with {what}"]
+        return "\n".join(lines + (_quote(self.traceback) if self.traceback else []))
+
+
+@attrs.define(slots=False)
+class PeerLost(PeerClosed):
+    """A rank's host stopped answering; or, with `Settings.unresponsive`, its event loop did."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self._name(self.rank)} is lost: it stopped answering, "
+            "so check its process, its machine and the network to it"
+        )
+
+
+@attrs.define(slots=False)
+class Desync(CollectiveError):
+    """`rank` made the call `received` where `observer` made `expected`."""
+
+    rank: int
+    expected: Tag
+    received: Tag
+    observer: int | None = None
+    #: The last few calls of both ranks, oldest first.
+    recent: dict[int, tuple[Tag, ...]] = attrs.field(factory=dict, repr=False)
+
+    def __str__(self) -> str:
+        ours, theirs = self.expected, self.received
+        shared = locate(ours) == locate(theirs)
+        show_members = ours.members != theirs.members and END not in (ours.kind, theirs.kind)
+
+        def show(tag: Tag) -> str:
+            members = f" with members {list(tag.members)}" if show_members else ""
+            return (str(tag) if shared else spell(tag)) + members
+
+        lines = [f"{self._name(self.rank)} is out of step{locate(ours) if shared else ''}:"]
+        lines += _table(
+            [
+                (self._short_name(self.observer), show(ours)),
+                (self._short_name(self.rank), show(theirs)),
+            ]
+        )
+        for rank, calls in sorted(self.recent.items()):
+            if calls:
+                lines.append(f"last calls of {self._short_name(rank)}:")
+                lines += [f"  {spell(call)}" for call in calls]
+        lines.append("every member must make the same calls in the same order")
+        return "\n".join(lines)
+
+
+@attrs.define(slots=False)
+class Deadlock(Desync):
+    """Each rank in `cycle` waits for the next, and the last for the first."""
+
+    cycle: tuple[int, ...] = ()
+    #: What each rank of `cycle` is waiting in.
+    calls: tuple[Tag, ...] = ()
+
+    @property
+    def culprits(self) -> tuple[int, ...]:
+        return tuple(sorted(self.cycle)) or (self.rank,)
+
+    def __str__(self) -> str:
+        awaited = self.cycle[1:] + self.cycle[:1]
+        rows = [
+            (self._name(rank), f"{spell(call)}, waits for rank {other}")
+            for rank, call, other in zip(self.cycle, self.calls, awaited, strict=False)
+        ]
+        advice = "make the calls on one lane in the same order on every rank, or use on_lane"
+        return "\n".join([f"{name_ranks(self.cycle)} wait on each other:", *_table(rows), advice])
+
+
+@attrs.define(slots=False)
+class LengthMismatch(CollectiveError):
+    """`rank` passed `found` values to a call to which `observer` passed `expected`."""
+
+    rank: int
+    expected: int
+    found: int
+    observer: int | None = None
+    call: Tag | None = None
+
+    def __str__(self) -> str:
+        call = f" to {spell(self.call)}" if self.call else ""
+        return (
+            f"{self._name(self.rank)} passed {self.found} values where "
+            f"{self._short_name(self.observer)} passed {self.expected}{call}; "
+            "every member must pass the same number"
+        )
+
+
+@attrs.define(slots=False)
+class Abandoned(CollectiveError):
+    """`rank` was cancelled half-way through `call`, while it waited for other ranks."""
+
+    rank: int
+    call: Tag
+    waiting_for: tuple[int, ...]
+    #: What each rank of `waiting_for` was in, or last did.
+    activity: dict[int, str] = attrs.field(factory=dict, repr=False)
+
+    @property
+    def culprits(self) -> tuple[int, ...]:
+        return self.waiting_for
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self._name(self.rank)} was cancelled half-way through {spell(self.call)}, "
+            f"waiting for {name_ranks(self.waiting_for)}"
+        ]
+        lines += _table([(self._name(rank), what) for rank, what in self.activity.items()])
+        lines.append("a call cannot be resumed; to stop a loop cleanly, use request_stop and ticks")
+        return "\n".join(lines)
+
+
+@attrs.define(slots=False)
+class DecodeError(CollectiveError):
+    """An object that `rank` sent could not be decoded."""
+
+    rank: int
+    reason: str = ""
+
+    def __str__(self) -> str:
+        sender = self._name(self.rank)
+        return f"an object from {sender} could not be decoded: {printable(self.reason)}"
+
+
+@attrs.define(slots=False)
+class ConnectTimeout(CollectiveError):
+    """The ranks in `missing` did not connect in time."""
+
+    missing: tuple[int, ...]
+    #: What went wrong meanwhile: failed dials, and callers that were turned away.
+    details: tuple[str, ...] = ()
+
+    @property
+    def culprits(self) -> tuple[int, ...]:
+        return self.missing
+
+    def __str__(self) -> str:
+        lines = [f"{name_ranks(self.missing)} did not connect in time"]
+        return "\n".join(lines + [f"  {printable(detail)}" for detail in self.details])
+
+
+@attrs.define(slots=False)
+class HandshakeError(CollectiveError):
+    """Ranks disagree about the mesh: its size, who is which rank, the version or the secret."""
+
+    reason: str
+
+    def __str__(self) -> str:
+        return printable(self.reason)
+
+
+@attrs.define(slots=False)
+class TransportError(CollectiveError):
+    """A socket error that no other cause describes, or bytes that are no frame."""
+
+    reason: str
+    rank: int | None = None
+
+    def __str__(self) -> str:
+        if self.rank is None:
+            return printable(self.reason)
+        return f"the connection to {self._name(self.rank)} failed: {printable(self.reason)}"
+
+
+@attrs.define(slots=False)
+class NoQuorum(CollectiveError):
+    """A team could form no generation in time. Both attributes hold members' addresses."""
+
+    reached: tuple[str, ...]
+    voters: tuple[str, ...]
+
+    def __str__(self) -> str:
+        def listed(addresses: Iterable[str]) -> str:
+            return printable(", ".join(addresses)) or "none"
+
+        unreached = [voter for voter in self.voters if voter not in self.reached]
+        return "the team could form no generation in time" + (
+            f": of its voters, this member reached {listed(self.reached)}, "
+            f"and did not reach {listed(unreached)}"
+            if unreached
+            else f", though this member reached every voter: {listed(self.reached)}"
+        )
+
+
+class CollectiveErrorGroup(ExceptionGroup[CollectiveError]):
+    """Why a mesh ended, or never formed. It keeps its type when `except*` splits it."""
+
+    def derive(self, excs: Sequence[CollectiveError], /) -> Self:  # type: ignore[override]
+        return type(self)(self.message, excs)
+
+
+def causes(exception: BaseException) -> list[CollectiveError]:
+    """Return the `CollectiveError`s in any nest of exception groups, each once."""
+    if isinstance(exception, BaseExceptionGroup):
+        return list(dict.fromkeys(leaf for part in exception.exceptions for leaf in causes(part)))
+    return [exception] if isinstance(exception, CollectiveError) else []

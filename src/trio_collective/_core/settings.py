@@ -1,0 +1,127 @@
+"""The choices that hold for a whole mesh."""
+
+import enum
+import math
+import os
+from collections.abc import Callable
+from typing import Final
+
+import attrs
+
+from .._checks import as_int, as_seconds
+from .._codecs import Codec, Pickle
+
+
+class Wire(enum.Enum):
+    """The format that ranks speak."""
+
+    #: This library's own, which keeps every promise.
+    NATIVE = "native"
+    #: The Rust crate's, for meshes that have Rust ranks. It gives that crate's guarantees.
+    TS_COLLECTIVE = "ts_collective"
+
+
+def check_codec(codec: object) -> None:
+    if isinstance(codec, type) or not all(
+        callable(getattr(codec, method, None)) for method in ("encode", "decode")
+    ):
+        raise TypeError(f"codec must be an object with encode and decode methods, not {codec!r}")
+
+
+def _as_byte_count(value: object, what: str) -> int:
+    count = as_int(value, what)
+    if not 0 < count < 2**63:
+        raise ValueError(f"{what} must be from 1 to 2**63 - 1 bytes, not {count}")
+    return count
+
+
+#: What makes a plain int or float of each numeric setting.
+_NUMBERS: Final[dict[str, Callable[[object, str], float]]] = {
+    "max_payload": _as_byte_count,
+    "window": _as_byte_count,
+    "liveness": as_seconds,
+    "unresponsive": as_seconds,
+    "stall_warning": as_seconds,
+}
+
+
+@attrs.frozen
+class TLS:
+    """The paths of three PEM files, for mutual TLS. They are read each time that a mesh is opened.
+
+    Whoever has a certificate that the authority signed is a member: host names are not checked.
+    So use an authority that signs nothing else.
+
+    Raises:
+        TypeError: if an argument is no path.
+        ValueError: if one is empty, or is PEM text in place of a path.
+    """
+
+    #: This rank's certificate, followed by any intermediate ones.
+    certificate: str | os.PathLike[str]
+    #: Its private key, with no password. It may be in the certificate's file.
+    key: str | os.PathLike[str]
+    #: The certificate of the authority that signed every rank's.
+    authority: str | os.PathLike[str]
+
+    def __attrs_post_init__(self) -> None:
+        # The value is never shown: it may be a key.
+        for what, path in attrs.asdict(self).items():
+            if not isinstance(path, str | os.PathLike):
+                raise TypeError(f"the TLS {what} must be a path, not {type(path).__name__}")
+            if not path or "-----BEGIN" in str(path):
+                found = "PEM text" if path else "empty"
+                raise ValueError(f"the TLS {what} must be the path of a PEM file, but is {found}")
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """How a mesh behaves. All ranks need the same `wire`, `codec` and `secret`.
+
+    Raises:
+        TypeError, ValueError: naming the setting that is wrong.
+    """
+
+    wire: Wire = Wire.NATIVE
+    #: Encodes the values of `_object` calls and mailboxes.
+    codec: Codec = attrs.field(factory=Pickle)
+    #: Ranks prove to each other that they know this. It authenticates; it does not encrypt.
+    secret: str | bytes | None = attrs.field(default=None, repr=False)
+    #: Mutual TLS on every TCP connection. Either all ranks use it, or none.
+    tls: TLS | None = None
+    #: The longest payload, in bytes, that this rank sends or accepts.
+    max_payload: int = 4 * 2**30
+    #: A peer's send waits while more bytes than this are unconsumed here, per lane or mailbox.
+    window: int = 64 * 2**20
+    #: Seconds after which an unreachable host is `PeerLost`. May be infinite.
+    liveness: float = 30.0
+    #: Seconds after which a peer whose event loop has not answered is `PeerLost`.
+    unresponsive: float = math.inf
+    #: Whether to use shared memory with the ranks of this host that allow it too.
+    shared_memory: bool = True
+    #: Seconds after which a waiting call is logged. May be infinite.
+    stall_warning: float = 60.0
+
+    def __attrs_post_init__(self) -> None:
+        for name, convert in _NUMBERS.items():
+            object.__setattr__(self, name, convert(getattr(self, name), name))
+        if not isinstance(self.wire, Wire):
+            raise TypeError(f"wire must be Wire.NATIVE or Wire.TS_COLLECTIVE, not {self.wire!r}")
+        check_codec(self.codec)
+        if not isinstance(self.tls, TLS | None):
+            kind = type(self.tls).__name__
+            raise TypeError(f"tls must be TLS(certificate, key, authority), not {kind}")
+        if self.tls is not None and self.wire is not Wire.NATIVE:
+            raise ValueError("Wire.TS_COLLECTIVE cannot use TLS, since the Rust crate has none")
+        if not isinstance(self.shared_memory, bool):
+            raise TypeError(f"shared_memory must be True or False, not {self.shared_memory!r}")
+        if self.wire is not Wire.NATIVE and self.unresponsive < math.inf:
+            raise ValueError("Wire.TS_COLLECTIVE cannot ask whether a peer is unresponsive")
+        if self.secret is None:
+            return
+        if not isinstance(self.secret, str | bytes):
+            raise TypeError(f"secret must be str or bytes, not {type(self.secret).__name__}")
+        if not self.secret:
+            raise ValueError("secret must not be empty; pass None for no secret")
+        if self.wire is not Wire.NATIVE:
+            raise ValueError("Wire.TS_COLLECTIVE has no handshake in which to prove a secret")

@@ -1,0 +1,169 @@
+"""What the engine needs from a wire format, and the part of decoding that both formats share."""
+
+import io
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+from ..tag import Tag
+from .control import Control
+from .limits import WireError
+from .memory import new_buffer
+
+#: Bytes to send: immutable, or a flat view that the caller lends until the call returns.
+Payload = bytes | memoryview
+#: Makes a whole frame of a sequence number and a small payload.
+Framer = Callable[[int, Payload], bytes]
+
+
+class Destination(Protocol):
+    def deliver(self, signature: bytes, sequence: int, payload: bytes) -> None: ...
+
+
+class Receiver(Protocol):
+    """Takes what a decoder finds. Either method may raise `WireError`."""
+
+    def admit(self, route: bytes, size: int) -> Destination:
+        """Accept a message of `size` bytes, signature included, before it is allocated."""
+
+    def control(self, message: Control) -> None: ...
+
+
+class Assembly:
+    """A payload that arrives in several reads, filled in place and handed over with no copy."""
+
+    __slots__ = ("_file", "destination", "filled", "sequence", "signature", "size")
+
+    def __init__(
+        self,
+        destination: Destination,
+        signature: bytes,
+        sequence: int,
+        size: int,
+        spare: io.BytesIO | None = None,
+    ) -> None:
+        self.destination, self.signature, self.sequence = destination, signature, sequence
+        self.size, self.filled = size, 0
+        self._file = spare or new_buffer(size)
+
+    def buffer(self) -> memoryview:
+        """All of the payload. A view that is not released would force a copy in `deliver`."""
+        return self._file.getbuffer()
+
+    def deliver(self) -> None:
+        self.destination.deliver(self.signature, self.sequence, self._file.getvalue())
+
+
+class Decoder(ABC):
+    """Turns one connection's bytes into calls on a `Receiver`.
+
+    While `due` is not zero, that many payload bytes come next, and the reader may put them
+    straight into `space()` and report them to `advance` instead of calling `feed`.
+    """
+
+    def __init__(self, receiver: Receiver, max_payload: int) -> None:
+        self._receiver, self._max_payload = receiver, max_payload
+        self._held = b""
+        self._filling: Assembly | None = None
+        self._spares: deque[bytes] = deque(maxlen=2)
+        self.due = 0
+        #: How much to read next, so as not to copy much that could have been read in place.
+        self.read_size = 2**16
+
+    @property
+    def between_frames(self) -> bool:
+        return not self._held and not self.due
+
+    @property
+    def between_messages(self) -> bool:
+        """Whether no payload is waiting for more pieces."""
+        return self.between_frames
+
+    def feed(self, data: bytes) -> None:
+        if self._held:
+            data, self._held = self._held + data, b""
+        start, end = 0, len(data)
+        while start < end:
+            if self.due:
+                count = min(self.due, end - start)
+                with self.space() as space:
+                    space[:count] = memoryview(data)[start : start + count]
+                self.advance(count)
+            elif not (count := self._parse(data, start)):
+                self._held = data[start:]
+                return
+            start += count
+
+    def space(self) -> memoryview:
+        """Where the `due` bytes go. Release it before calling `advance`."""
+        assert self._filling is not None
+        with self._filling.buffer() as whole:
+            return whole[self._filling.filled : self._filling.filled + self.due]
+
+    def advance(self, count: int) -> None:
+        assembly = self._filling
+        assert assembly is not None
+        assembly.filled += count
+        self.due -= count
+        if assembly.filled == assembly.size:
+            self._filling = None
+            self._complete(assembly)
+
+    def recycle(self, payload: bytes) -> None:
+        """Offer a payload's memory for the next of its size. One still in use is only copied."""
+        self._spares.append(payload)
+
+    def discard(self) -> None:
+        """Free partial payloads and spares, once nothing more will be read."""
+        self._filling = None
+        self._spares.clear()
+
+    def _spare(self, size: int) -> io.BytesIO | None:
+        while self._spares:
+            if len(spare := self._spares.popleft()) == size:
+                return io.BytesIO(spare)
+        return None
+
+    def _complete(self, assembly: Assembly) -> None:
+        assembly.deliver()
+
+    def _too_long(self, size: int) -> WireError:
+        return WireError(f"a payload of {size} bytes is over max_payload ({self._max_payload})")
+
+    @abstractmethod
+    def _parse(self, data: bytes, start: int) -> int:
+        """Take a frame, or its head, from `data` at `start`; return the bytes used, if any."""
+
+
+class Format(ABC):
+    """One wire format's frames."""
+
+    @abstractmethod
+    def narrow(self, tag: Tag) -> Tag:
+        """What a frame can say of `tag`. Raises `ValueError` for a call that it cannot carry."""
+
+    @abstractmethod
+    def signature(self, tag: Tag) -> bytes:
+        """Encode a tag, less its sequence number and lane. Equal calls give equal bytes."""
+
+    @abstractmethod
+    def tag(self, signature: bytes, sequence: int, lane: str) -> Tag:
+        """The reverse of `signature`. Raises `WireError`."""
+
+    @abstractmethod
+    def head(self, route: bytes, signature: bytes, sequence: int, size: int, piece: int) -> bytes:
+        """What goes before the first `piece` bytes of a payload of `size`."""
+
+    def framer(self, route: bytes, signature: bytes) -> Framer:
+        def frame(sequence: int, payload: Payload) -> bytes:
+            return self.head(route, signature, sequence, len(payload), len(payload)) + payload
+
+        return frame
+
+    @abstractmethod
+    def continuation(self, route: bytes, piece: int) -> bytes:
+        """What goes before each later piece."""
+
+    @abstractmethod
+    def decoder(self, receiver: Receiver, max_payload: int) -> Decoder: ...

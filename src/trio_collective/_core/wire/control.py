@@ -1,0 +1,162 @@
+"""The native wire's control messages. Their class and field names are the format."""
+
+import attrs
+
+from ..errors import (
+    Abandoned,
+    ConnectTimeout,
+    Deadlock,
+    DecodeError,
+    Desync,
+    HandshakeError,
+    LengthMismatch,
+    PeerClosed,
+    PeerFailed,
+    PeerLost,
+    TransportError,
+)
+from ..tag import Tag
+from . import records
+from .limits import MAX_RANKS
+
+Cause = (
+    Abandoned
+    | ConnectTimeout
+    | Deadlock
+    | DecodeError
+    | Desync
+    | HandshakeError
+    | LengthMismatch
+    | PeerClosed
+    | PeerFailed
+    | PeerLost
+    | TransportError
+)
+
+
+@attrs.frozen
+class Ready:
+    """I am connected to every rank."""
+
+
+@attrs.frozen
+class GiveUp:
+    """I am ready, but my time is up. If you are not, fail, and say whom you lack."""
+
+
+@attrs.frozen
+class Credit:
+    """I have consumed this much on this route since we connected."""
+
+    route: bytes
+    consumed: int
+
+
+@attrs.frozen
+class WantCredit:
+    """I cannot send on this route: return what you owe, now or as soon as you owe any."""
+
+    route: bytes
+
+
+@attrs.frozen
+class Stop:
+    """I request a stop."""
+
+
+@attrs.frozen
+class Ping:
+    """Does your event loop run?"""
+
+
+@attrs.frozen
+class Pong:
+    """The answer to a `Ping`."""
+
+
+@attrs.frozen
+class Inquiry:
+    """What are you doing, and how far have you come in this group on this route?"""
+
+    route: bytes
+    group: int | str
+    serial: int
+
+
+@attrs.frozen
+class Status:
+    """The answer to an `Inquiry`."""
+
+    route: bytes
+    serial: int
+    #: The sequence number of the last call that I entered in that group.
+    entered: int
+    waiting_in: tuple[Tag, ...]
+    recent: tuple[Tag, ...]
+
+
+@attrs.frozen
+class Probe:
+    """Each rank of `path` waits for the next, and I, the last, wait for you."""
+
+    route: bytes
+    serial: int
+    path: tuple[tuple[int, Tag], ...]
+    #: Whether I wait for credit, or else for a frame.
+    for_credit: bool
+    #: All that I have had from you of the thing that I wait for.
+    count: int
+
+
+@attrs.frozen
+class Finished:
+    """My body has ended, and no more data follows."""
+
+
+@attrs.frozen
+class Goodbye:
+    """Every body has ended, and I have consumed every collective's frame."""
+
+
+@attrs.frozen
+class Departure:
+    """My body has ended, and I close without waiting for yours."""
+
+
+@attrs.frozen
+class Failure:
+    """The mesh has failed, for these first causes. Nothing follows."""
+
+    causes: tuple[Cause, ...]
+    recent: tuple[Tag, ...] = ()
+    #: The rank that found the causes, if I only pass them on.
+    finder: int | None = None
+
+
+Control = (
+    Ready
+    | GiveUp
+    | Credit
+    | WantCredit
+    | Stop
+    | Ping
+    | Pong
+    | Inquiry
+    | Status
+    | Probe
+    | Finished
+    | Goodbye
+    | Departure
+    | Failure
+)
+
+
+def encode_failure(notice: Failure, limit: int) -> bytes:
+    """As much of a notice as fits in `limit`: one that broke it would get its sender blamed."""
+    for causes, recent in ((notice.causes[:MAX_RANKS], notice.recent), (notice.causes[:1], ())):
+        body = records.dumps(Failure(causes, recent, notice.finder))
+        if len(body) <= limit:
+            return body
+    first = notice.causes[0]
+    summary = TransportError(f"a {type(first).__name__} too long to pass on: {str(first)[:2000]}")
+    return records.dumps(Failure((summary,), (), notice.finder))

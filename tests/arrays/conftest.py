@@ -1,3 +1,0 @@
-from ..behaviour.conftest import memory, transport, virtual
-
-__all__ = ["memory", "transport", "virtual"]
