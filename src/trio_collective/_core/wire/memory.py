@@ -1,19 +1,21 @@
-"""Memory for large payloads, whose time goes mostly on page faults and on clearing it.
+"""Buffers for large payloads, whose time goes mostly on clearing memory and on page faults.
 
-Each measure here needs the C library, and is left out where `ctypes` cannot reach that.
+`bytes(size)` writes zeros that the payload then overwrites, so a large buffer is made through
+Python's C API, which leaves it as it is. The largest also ask for huge pages, as numpy's arrays
+do. Both measures concern the one buffer, and leave the process's allocator as the program set it.
 """
 
 import contextlib
 import functools
 import io
 import mmap
+import sys
 from collections.abc import Callable
 from typing import Final
 
 _LARGE: Final = 2**17
 _HUGE_PAGES_FROM: Final = 4 * 2**20
-#: Just under the size up to which glibc adapts to the blocks that a program frees.
-_WARM_HEAP: Final = 31 * 2**20
+_MADV_HUGEPAGE: Final = 14  # Linux's number, for which some builds of Python have no name.
 
 
 def new_buffer(size: int) -> io.BytesIO:
@@ -32,27 +34,30 @@ def new_buffer(size: int) -> io.BytesIO:
 
 @functools.cache
 def _large_allocator() -> Callable[[int], io.BytesIO]:
-    with contextlib.suppress(Exception):
-        import ctypes
-
-        libc, huge_pages = ctypes.CDLL(None), mmap.MADV_HUGEPAGE
-        libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, (ctypes.c_void_p,)
-        libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-        prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)
-        uncleared_bytes = prototype(("PyBytes_FromStringAndSize", ctypes.pythonapi))
-        # Having freed a block, untouched here, glibc keeps up to twice its size for reuse.
-        # Otherwise it returns each call's payloads to the kernel, and the next faults them in.
-        libc.free(libc.malloc(_WARM_HEAP))
-
-        def allocate(size: int) -> io.BytesIO:
-            buffer = io.BytesIO(uncleared_bytes(None, size))
-            if size >= _HUGE_PAGES_FROM:
-                # Only a hint, which numpy gives for its arrays too.
-                with buffer.getbuffer() as view:
-                    start = ctypes.addressof(ctypes.c_char.from_buffer(view))
-                to_next_page = -start % mmap.PAGESIZE
-                libc.madvise(start + to_next_page, size - to_next_page, huge_pages)
-            return buffer
-
-        return allocate
+    # A Python may have been built without ctypes, or be linked so that it cannot load libc.
+    with contextlib.suppress(ImportError, OSError, AttributeError):
+        if sys.platform == "linux":
+            return _linux_allocator()
     return lambda size: io.BytesIO(bytes(size))
+
+
+def _linux_allocator() -> Callable[[int], io.BytesIO]:
+    import ctypes
+
+    # Functions of this kind keep the GIL, which a busy thread would be slow to give back.
+    address, length = ctypes.c_void_p, ctypes.c_ssize_t
+    make_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, address, length)
+    uncleared_bytes = make_bytes(("PyBytes_FromStringAndSize", ctypes.pythonapi))
+    advise = ctypes.PYFUNCTYPE(ctypes.c_int, address, length, ctypes.c_int)
+    madvise = advise(("madvise", ctypes.CDLL(None)))
+
+    def allocate(size: int) -> io.BytesIO:
+        buffer = io.BytesIO(uncleared_bytes(None, size))
+        if size >= _HUGE_PAGES_FROM:
+            with buffer.getbuffer() as view:
+                start = ctypes.addressof(ctypes.c_char.from_buffer(view))
+            to_next_page = -start % mmap.PAGESIZE
+            madvise(start + to_next_page, size - to_next_page, _MADV_HUGEPAGE)
+        return buffer
+
+    return allocate
