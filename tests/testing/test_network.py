@@ -4,8 +4,10 @@ import errno
 import math
 import socket
 import ssl
+from datetime import timedelta
 from functools import partial
 
+import numpy as np
 import pytest
 import trio
 import trio.testing
@@ -320,3 +322,48 @@ def test_a_bad_setting_is_named(name, value, error):
 async def test_a_bad_partition_is_refused(a, b, error):
     with pytest.raises(error, match="partition"):
         FakeNetwork().partition(a, b)
+
+
+async def test_one_cut_is_healed_and_the_others_stay(autojump_clock):
+    network = FakeNetwork()
+    async with fake_hosts(network) as hosts:
+        client, server = await hosts.pair()
+        network.partition(0, [1, 2])
+        await send_all(client, b"late")
+        network.heal(2, 0)
+        assert await stays_silent(server, 100)
+        network.heal(1, 0)
+        assert await receive_exactly(server, 4) == b"late"
+        with pytest.raises(TypeError, match="both sides"):
+            network.heal(0)
+
+
+async def test_the_tests_own_host_can_be_cut_off(autojump_clock):
+    async def hang_up(stream):
+        await stream.aclose()
+
+    network = FakeNetwork()
+    async with open_cluster(2, network=network) as cluster:
+        cluster.start(trio.serve_tcp, hang_up, 80)
+        await trio.sleep(1)
+        network.partition("test", 0)
+        await (await trio.open_tcp_stream("rank1", 80)).aclose()
+        with pytest.raises(trio.TooSlowError), trio.fail_after(60):
+            await trio.open_tcp_stream("rank0", 80)
+        network.heal(["test"], 0)
+        await (await trio.open_tcp_stream("rank0", 80)).aclose()
+        cluster.crash(0)
+        cluster.crash(1)
+
+
+def test_numpy_ints_and_timedeltas_describe_a_network():
+    async def main():
+        network = FakeNetwork(seed=np.int64(3), latency=timedelta(seconds=2))
+        async with fake_hosts(network) as hosts:
+            client, server = await hosts.pair()
+            sent_at = trio.current_time()
+            await send_all(client, b"x")
+            await server.recv(1)
+            return trio.current_time() - sent_at
+
+    assert simulated([0])(main) == 2

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import trio
 import trio.testing
@@ -178,3 +179,10 @@ def test_bad_input(monkeypatch):
     monkeypatch.setenv("TRIO_COLLECTIVE_SEED", "twelve")
     with pytest.raises(ValueError, match="TRIO_COLLECTIVE_SEED must be an integer"):
         simulated([1])(order_of_tasks)
+
+
+def test_numpy_ints_serve_as_seeds():
+    def order(seeds):
+        return simulated(seeds)(order_of_tasks)
+
+    assert order(np.arange(5, 6)) == order([5]) != order([6])

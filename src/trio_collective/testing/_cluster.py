@@ -10,7 +10,7 @@ from typing import Any, TypeVarTuple, final
 import attrs
 import trio
 
-from .._checks import as_int
+from .._checks import as_int, as_seconds
 from .._core import (
     RANK_VARIABLE,
     RENDEZVOUS_VARIABLE,
@@ -21,9 +21,11 @@ from .._core import (
     secret_variables,
 )
 from .._text import printable
+from ._detector import add_note
+from ._disturbing import Disturber
 from ._hooks import running_as
-from ._job import Job, Life, blame, open_job
 from ._network import FakeNetwork
+from ._ranks import Incarnation, RankSet, failure_to_raise, open_ranks
 
 Args = TypeVarTuple("Args")
 
@@ -52,11 +54,12 @@ class Outcome:
 class Cluster:
     """Starts, crashes and restarts ranks. Get one from `open_cluster`."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._size = len(job.hosts)
-        self._rendezvous = f"{job.hosts[0].ip}:{job.hosts[0].unused_port()}"
+    def __init__(self, ranks: RankSet) -> None:
+        self._ranks = ranks
+        self._size = len(ranks.hosts)
+        self._rendezvous = f"{ranks.hosts[0].ip}:{ranks.hosts[0].unused_port()}"
         self._mains: dict[int, Callable[[], Awaitable[object]]] = {}
+        self._disturber = Disturber(ranks, self.restart)
         self._failures_seen = 0
         self._closed = False
 
@@ -78,13 +81,13 @@ class Cluster:
             raise TypeError(f"ranks must be a list of ranks, not {ranks!r}")
         chosen = [self._check(rank) for rank in (range(self._size) if ranks is None else ranks)]
         for rank in chosen:
-            if rank in self._job.latest and self._job.latest[rank].running:
+            if rank in self._ranks.latest and self._ranks.latest[rank].running:
                 raise RuntimeError(f"rank {rank} is already running")
         if len(set(chosen)) < len(chosen):
             raise ValueError(f"ranks has a rank twice: {chosen}")
         for rank in chosen:
             self._mains[rank] = partial(self._launch, rank, partial(main, *args))
-            self._job.start(rank, self._mains[rank])
+            self._ranks.start(rank, self._mains[rank])
 
     def crash(self, rank: int) -> None:
         """Kill a rank as SIGKILL would; nothing happens if it has already ended.
@@ -96,7 +99,7 @@ class Cluster:
           RuntimeError: The rank was never started.
         """
         self._latest(rank).crash()
-        self._job.notify()
+        self._ranks.notify()
 
     def signal(self, rank: int, signum: int) -> None:
         """Send a signal to this rank's `trio.open_signal_receiver`, and to nothing else.
@@ -108,15 +111,15 @@ class Cluster:
           ValueError: `signum` is no signal, or would suspend the rank.
           RuntimeError: The rank was never started.
         """
-        number, life = Signals(signum), self._latest(rank)
-        if life.running:
-            life.signals.deliver(number)
-            self._job.notify()
+        number, incarnation = Signals(signum), self._latest(rank)
+        if incarnation.running:
+            incarnation.signals.deliver(number)
+            self._ranks.notify()
 
     def address(self, rank: int) -> str:
         """A ``host:port`` on this rank's host, for `join_team`. It is the same for every start."""
         self._check(rank)
-        return f"{self._job.hosts[rank].name}:{_SERVICE_PORT}"
+        return f"{self._ranks.hosts[rank].name}:{_SERVICE_PORT}"
 
     def restart(self, rank: int) -> None:
         """Start a rank again as it was last started, after crashing it if it is running.
@@ -126,7 +129,21 @@ class Cluster:
         """
         rank = self._check(rank)
         self.crash(rank)
-        self._job.start(rank, self._mains[rank])
+        self._ranks.start(rank, self._mains[rank])
+
+    async def disturb(self, seconds: float) -> None:
+        """Crash and restart ranks, and cut and heal their links, at random for so many seconds.
+
+        The network's seed decides what happens. At the end its cuts are healed, and every rank that
+        crashed or failed is started again. If it is cancelled, it heals but starts no rank. Each
+        step is logged, and an exception that leaves the cluster's block has them all in a note.
+
+        Raises:
+          RuntimeError: No rank was started.
+        """
+        seconds = as_seconds(seconds, "seconds")
+        self._check_started()
+        await self._disturber.run(seconds)
 
     async def wait_connected(self) -> None:
         """Wait until every running rank is inside the block of a mesh that has not failed.
@@ -135,14 +152,15 @@ class Cluster:
           RuntimeError: No rank was started, or one failed before it ever connected.
         """
         await trio.lowlevel.checkpoint()
-        if not self._job.lives:
-            raise RuntimeError("no rank was started")
+        self._check_started()
         try:
-            while (laggard := self._find_laggard()) is not None:
-                connecting = [mesh.entered for mesh in laggard.meshes if not mesh.entered.is_set()]
-                await _wait_any([self._job.changed, *connecting])
+            while (unconnected := self._find_unconnected()) is not None:
+                connecting = [
+                    mesh.entered for mesh in unconnected.meshes if not mesh.entered.is_set()
+                ]
+                await _wait_any([self._ranks.changed, *connecting])
         except (trio.Cancelled, BaseExceptionGroup):  # A nursery may wrap its Cancelled.
-            self._job.log_cut_short()
+            self._ranks.log_cut_short()
             raise
 
     async def outcomes(self) -> list[Outcome]:
@@ -151,34 +169,55 @@ class Cluster:
         The failures among them are then the caller's to assert on.
         """
         try:
-            await self._job.wait_ended()
+            await self._ranks.wait_ended()
         except trio.Cancelled:
-            self._job.log_cut_short()
+            self._ranks.log_cut_short()
             raise
-        self._failures_seen = len(self._job.failures)
+        self._failures_seen = len(self._ranks.failures)
         return [
-            Outcome(life.rank, life.incarnation, life.value, life.error, life.crashed)
-            for life in self._job.lives
+            Outcome(
+                incarnation.rank,
+                incarnation.number,
+                incarnation.value,
+                incarnation.error,
+                incarnation.crashed,
+            )
+            for incarnation in self._ranks.incarnations
         ]
 
-    def _latest(self, rank: int) -> Life:
+    def _latest(self, rank: int) -> Incarnation:
         self._check(rank)
-        if rank not in self._job.latest:
+        if rank not in self._ranks.latest:
             raise RuntimeError(f"rank {rank} was never started")
-        return self._job.latest[rank]
+        return self._ranks.latest[rank]
 
-    def _unseen_failures(self) -> list[Life]:
-        return self._job.failures[self._failures_seen :]
+    def _unseen_failures(self) -> list[Incarnation]:
+        return self._ranks.failures[self._failures_seen :]
 
-    def _find_laggard(self) -> Life | None:
-        for life in self._unseen_failures():
+    def _find_unconnected(self) -> Incarnation | None:
+        for incarnation in self._unseen_failures():
             # The others would wait for it until their connect timeout.
-            if life is self._job.latest[life.rank] and not life.ever_connected:
-                raise RuntimeError(f"{life.name} failed before it connected") from life.error
-        for life in self._job.latest.values():
-            if life.running and not any(m.entered.is_set() and not m.closed for m in life.meshes):
-                return life
+            if (
+                incarnation is self._ranks.latest[incarnation.rank]
+                and not incarnation.ever_connected
+            ):
+                raise RuntimeError(
+                    f"{incarnation.name} failed before it connected"
+                ) from incarnation.error
+        for incarnation in self._ranks.latest.values():
+            if incarnation.running and not any(
+                m.entered.is_set() and not m.closed for m in incarnation.meshes
+            ):
+                return incarnation
         return None
+
+    def _check_started(self) -> None:
+        if not self._ranks.incarnations:
+            raise RuntimeError("no rank was started")
+
+    def _tell_disturbances(self, error: BaseException) -> None:
+        if story := self._disturber.story:
+            add_note(error, "\n  ".join(["disturb() took these steps:", *story]))
 
     def _check(self, rank: int) -> int:
         if self._closed:
@@ -215,40 +254,50 @@ async def open_cluster(size: int, *, network: FakeNetwork | None = None) -> Asyn
     __tracebackhide__ = True
     cluster: Cluster | None = None
     try:
-        async with open_job(size, network) as job:
-            cluster = Cluster(job)
-            with running_as(job.fabric.spawn(job.fabric.test_host())):
+        async with open_ranks(size, network) as ranks:
+            cluster = Cluster(ranks)
+            with running_as(ranks.fabric.spawn(ranks.fabric.test_host())):
                 yield cluster
     except BaseException as error:
-        unseen = cluster._unseen_failures() if cluster is not None else []
+        if cluster is None:
+            raise
+        unseen = cluster._unseen_failures()
         # A cancel scope would swallow its Cancelled, and with it any word of the failure.
         if not (isinstance(error, trio.Cancelled) and any(f.failed_by_itself for f in unseen)):
-            _mention(cluster._job.failures if cluster is not None else [], unseen, error)
+            _add_failures(cluster._ranks.failures, unseen, error)
+            cluster._tell_disturbances(error)
             raise
     finally:
         if cluster is not None:
             cluster._closed = True
     if cluster is not None and (unseen := cluster._unseen_failures()):
-        failure = blame(unseen)
-        failure.add_note("if the test expects this, get it from `await cluster.outcomes()`")
+        failure = failure_to_raise(unseen)
+        add_note(failure, "if the test expects this, get it from `await cluster.outcomes()`")
+        cluster._tell_disturbances(failure)
         raise failure
 
 
-def _mention(failures: list[Life], unseen: list[Life], error: BaseException) -> None:
+def _add_failures(
+    failures: list[Incarnation], unseen: list[Incarnation], error: BaseException
+) -> None:
     """Show, with the block's own exception, the ranks' failures that may explain it."""
     # A rank that failed only because the block's end cancelled its peers explains nothing.
-    telling = [life for life in failures if life.failed_by_itself or not life.stopped_in_health]
-    for life in telling:
-        error.add_note(f"{life.name} {life.describe()[0]}")
-    candidates = [life for life in telling if life in unseen]
-    first = min(candidates, key=lambda life: not life.failed_by_itself, default=None)
+    telling = [
+        incarnation
+        for incarnation in failures
+        if incarnation.failed_by_itself or not incarnation.stopped_while_healthy
+    ]
+    for incarnation in telling:
+        add_note(error, f"{incarnation.name} {incarnation.describe()[0]}")
+    candidates = [incarnation for incarnation in telling if incarnation in unseen]
+    first = min(candidates, key=lambda incarnation: not incarnation.failed_by_itself, default=None)
     if first is None or first.error is error or first.error is error.__cause__:
         return
     if error.__cause__ is None:
         error.__cause__ = first.error
     else:
         story = "".join(traceback.format_exception(first.error))
-        error.add_note(f"{first.name} in full:\n{printable(story, keep_newlines=True)}")
+        add_note(error, f"{first.name} in full:\n{printable(story, keep_newlines=True)}")
 
 
 async def _wait_any(events: list[trio.Event]) -> None:

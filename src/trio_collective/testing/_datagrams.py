@@ -6,7 +6,7 @@ Invariants:
   receiver takes only the number that it expects, so bytes arrive once and in order.
 - An idle stream sends empty packets. One with no acknowledgement for `liveness` seconds fails as
   a socket's keepalive would.
-- The tasks are the job's and not a rank's, since a kernel too sends what a closed socket held.
+- The tasks outlive their rank, since a kernel too goes on sending what a closed socket held.
 """
 
 import enum
@@ -20,7 +20,7 @@ from typing import Any, Protocol, runtime_checkable
 import attrs
 import trio
 
-from ._job import Job
+from ._ranks import RankSet
 from ._tcp import SocketAddress, os_error
 
 #: A rank's port is this plus its rank, which is how `route_packet` tells the ranks apart.
@@ -168,10 +168,10 @@ def enabled(net: TrioFakeNet) -> Iterator[None]:
 
 
 class DatagramStreams:
-    """The streams between every two ranks of a job. `sockets` must outlast the job's daemons."""
+    """The streams between every two ranks. `sockets` must outlast the daemons of `ranks`."""
 
-    def __init__(self, job: Job, liveness: float, sockets: ExitStack) -> None:
-        self._job, self._liveness, self._sockets = job, liveness, sockets
+    def __init__(self, ranks: RankSet, liveness: float, sockets: ExitStack) -> None:
+        self._ranks, self._liveness, self._sockets = ranks, liveness, sockets
         self._ip = str(_FIRST_IP + _meshes_made.get())
         _meshes_made.set(_meshes_made.get() + 1)
 
@@ -181,7 +181,7 @@ class DatagramStreams:
         await sock.bind((self._ip, _FIRST_PORT + rank))
         streams = {
             peer: _DatagramStream(sock, (self._ip, _FIRST_PORT + peer), self._liveness)
-            for peer in range(len(self._job.hosts))
+            for peer in range(len(self._ranks.hosts))
             if peer != rank
         }
 
@@ -191,5 +191,5 @@ class DatagramStreams:
                 await streams[port - _FIRST_PORT].take(packet)
 
         for task in receive, *(stream.transmit for stream in streams.values()):
-            self._job.start_daemon(task)
+            self._ranks.start_daemon(task)
         return streams

@@ -4,22 +4,19 @@ It is an instrument because a task in `wait_all_tasks_blocked` would keep a virt
 jumping, and a task with a timer would keep it jumping for ever.
 """
 
-import inspect
-import linecache
 import logging
 import math
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from types import CodeType, FrameType
 
 import attrs
 import trio
 import trio.testing
 
 from .._core import Observed
+from ._tasks import code_of_waiting_for_idleness, some_task_awaits, waits_for_descriptor
 
 logger = logging.getLogger("trio_collective.testing")
 
@@ -28,7 +25,6 @@ _PATIENCE_WITH_OLDER_THREADS = 2.0
 _THREAD_POLL_INTERVAL = 0.1
 # Were trio to rename them, its idle workers would only be waited for, and named in the log.
 _IDLE_WORKER = "Trio thread "
-_PLUMBING = frozenset({"trio", "trio_collective", "pytest_trio", "contextlib"})
 
 
 @attrs.define(eq=False)
@@ -43,7 +39,7 @@ class Watch:
     #: Set when the run is stuck.
     report: str | None = None
     #: Whether it stayed stuck even so.
-    hopeless: bool = False
+    stuck_in_shield: bool = False
 
 
 class _Detector(trio.abc.Instrument):
@@ -55,7 +51,7 @@ class _Detector(trio.abc.Instrument):
         self._still_since: float | None = None
         self._alarm: threading.Timer | None = None
         self._named_threads = False
-        self._idleness_code = _code_of_waiting_for_idleness()
+        self._idleness_code = code_of_waiting_for_idleness()
 
     def before_io_wait(self, timeout: float) -> None:
         if self._trio_can_go_on():
@@ -74,10 +70,10 @@ class _Detector(trio.abc.Instrument):
         return bool(
             statistics.tasks_runnable
             or statistics.run_sync_soon_queue_size
-            or _io_waits(statistics) > 1  # One is trio's own, on its wakeup descriptor.
+            or waits_for_descriptor(statistics)
             or (statistics.seconds_to_next_deadline < math.inf and self._deadline_will_wake())
             or trio.testing.active_thread_count()
-            or _some_task_awaits(self._idleness_code)
+            or some_task_awaits(self._idleness_code)
         )
 
     def _deadline_will_wake(self) -> bool:
@@ -137,46 +133,17 @@ class _Detector(trio.abc.Instrument):
             )
             # The loop has already chosen how long to sleep; only this wakes it.
             self._token.run_sync_soon(watch.scope.cancel)
-        elif not watch.hopeless:
-            watch.hopeless = True
+        elif not watch.stuck_in_shield:
+            watch.stuck_in_shield = True
             logger.error(
                 "this test can never finish, and a shielded wait keeps it from being cancelled\n%s",
                 watch.describe(),
             )
 
 
-def _io_waits(statistics: trio.lowlevel.RunStatistics) -> int:
-    # The fields differ between epoll, kqueue and Windows.
-    fields = attrs.asdict(statistics.io_statistics, recurse=False)
-    return sum(count for count in fields.values() if isinstance(count, int))
-
-
-def _code_of_waiting_for_idleness() -> CodeType:
-    """What is on the stack of a task in `wait_all_tasks_blocked`, which no statistic counts."""
-    call = trio.testing.wait_all_tasks_blocked()
-    if not inspect.iscoroutine(call):
-        raise unsupported_trio("recognise the wait_all_tasks_blocked")
-    call.close()
-    return call.cr_code
-
-
 def add_note(error: BaseException, note: str) -> None:
     """Like the method, which fails on an exception that is a frozen dataclass."""
     object.__setattr__(error, "__notes__", [*vars(error).get("__notes__", ()), note])
-
-
-def unsupported_trio(action: str) -> RuntimeError:
-    return RuntimeError(
-        f"trio_collective.testing cannot {action} of trio {trio.__version__}; "
-        "use an older trio, or a newer trio-collective"
-    )
-
-
-def _some_task_awaits(code: CodeType) -> bool:
-    root = trio.lowlevel.current_root_task()
-    return root is None or any(
-        frame.f_code is code for task in _walk_tasks(root) for frame, _ in task.iter_await_frames()
-    )
 
 
 _detector: trio.lowlevel.RunVar[_Detector | None] = trio.lowlevel.RunVar("detector", default=None)
@@ -200,33 +167,3 @@ def watching(watch: Watch) -> Iterator[None]:
             detector.stop_alarm()
             with suppress(KeyError):  # trio removes an instrument that was interrupted.
                 trio.lowlevel.remove_instrument(detector)
-
-
-def _walk_tasks(
-    task: trio.lowlevel.Task, skip: Container[trio.lowlevel.Task] = ()
-) -> Iterator[trio.lowlevel.Task]:
-    """Yield a task and its descendants, in no fixed order."""
-    if task not in skip:
-        yield task
-        for nursery in task.child_nurseries:
-            for child in nursery.child_tasks:
-                yield from _walk_tasks(child, skip)
-
-
-def waiting_lines(task: trio.lowlevel.Task, skip: Container[trio.lowlevel.Task] = ()) -> list[str]:
-    """Give the innermost line of user code for a task and each of its descendants."""
-    places: Counter[str] = Counter()
-    for each in _walk_tasks(task, skip):
-        if frames := [entry for entry in each.iter_await_frames() if _is_users(entry[0])]:
-            frame, line = frames[-1]
-            path = frame.f_code.co_filename
-            source = linecache.getline(path, line).strip()
-            places[f"{path}:{line} in {frame.f_code.co_name}: {source}"] += 1
-    return [
-        f"at {place}" if count == 1 else f"{count} tasks at {place}"
-        for place, count in sorted(places.items())
-    ]
-
-
-def _is_users(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING

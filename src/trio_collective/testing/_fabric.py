@@ -8,7 +8,7 @@ from typing import Protocol
 import attrs
 
 from ._medium import Hop, Medium
-from ._tcp import Door, SocketAddress, os_error
+from ._tcp import ListeningSocket, SocketAddress, os_error
 
 ANY = "0.0.0.0"
 LOOPBACK = "127.0.0.1"
@@ -16,7 +16,7 @@ _EPHEMERAL_PORTS = range(32768, 61000)
 _FIRST_PID = 1000
 
 
-class Socket(Door, Protocol):
+class Socket(ListeningSocket, Protocol):
     """What a host needs to know about a socket."""
 
     @property
@@ -95,8 +95,8 @@ class Process:
 class Fabric:
     """Hosts are numbered inside 127/8, so an address that escapes reaches no other machine."""
 
-    def __init__(self, medium: Medium) -> None:
-        self.medium = medium
+    def __init__(self, seed: int, medium: Medium) -> None:
+        self.seed, self.medium = seed, medium
         #: How many blocks are using the network.
         self.users = 0
         #: Hosts by name, and by address.
@@ -132,8 +132,10 @@ class Fabric:
     def cut(self, pairs: Iterable[tuple[Host, Host]]) -> None:
         self._set_cut([pair for pair in pairs if pair not in self._cuts], True)
 
-    def heal(self) -> None:
-        self._set_cut(list(self._cuts), False)
+    def heal(self, pairs: Iterable[tuple[Host, Host]] | None = None) -> None:
+        """Heal the cuts between these hosts, by default every cut."""
+        chosen = self._cuts if pairs is None else pairs
+        self._set_cut([pair for pair in chosen if pair in self._cuts], False)
 
     def _set_cut(self, pairs: list[tuple[Host, Host]], cut: bool) -> None:
         for pair in pairs:

@@ -29,7 +29,7 @@ class Timers:
     def __init__(self) -> None:
         self._heap: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
-        self._nap = trio.CancelScope()
+        self._sleep = trio.CancelScope()
         self._task_ended: trio.Event | None = None
 
     @property
@@ -42,20 +42,20 @@ class Timers:
         if self._task_ended is None:
             self._task_ended = trio.Event()
             trio.lowlevel.spawn_system_task(self._run, self._task_ended, name="fake network")
-        elif when < self._nap.deadline:
-            self._nap.deadline = when
+        elif when < self._sleep.deadline:
+            self._sleep.deadline = when
         return timer
 
     def cancel(self, timer: Timer) -> None:
         timer.callback = None
         if self._heap and self._heap[0][2] is timer:
             # A deadline left behind would make a stuck test look as if it could go on.
-            self._nap.cancel()
+            self._sleep.cancel()
 
     async def clear(self) -> None:
         """Drop every timer, and wait for the task to end."""
         self._heap.clear()
-        self._nap.cancel()
+        self._sleep.cancel()
         while self._task_ended is not None and not self._heap:
             with trio.CancelScope(shield=True):
                 await self._task_ended.wait()
@@ -70,7 +70,7 @@ class Timers:
                         callback()
                 if not heap:
                     return
-                with trio.CancelScope(deadline=heap[0][0]) as self._nap:
+                with trio.CancelScope(deadline=heap[0][0]) as self._sleep:
                     await trio.sleep_forever()
         finally:
             self._task_ended = None

@@ -1,17 +1,21 @@
 """The fake network, as a test sees it."""
 
+import itertools
 import math
 import random
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from typing import final
+from typing import Literal, final
 
 import trio
 
-from ._fabric import Fabric
+from .._checks import as_int, as_seconds
+from ._fabric import Fabric, Host
 from ._hooks import hooks_installed
 from ._medium import Medium
 from ._simulated import current_seed
+
+_Side = int | Literal["test"] | Iterable[int | Literal["test"]]
 
 
 @final
@@ -36,55 +40,68 @@ class FakeNetwork:
         latency: float | tuple[float, float] = 0,
         buffer_size: int = 256 * 1024,
     ) -> None:
-        if seed is not None and not isinstance(seed, int):
-            raise TypeError(f"seed must be an int or None, not {seed!r}")
-        if not isinstance(buffer_size, int):
-            raise TypeError(f"buffer_size must be an int, not {buffer_size!r}")
+        buffer_size = as_int(buffer_size, "buffer_size")
         if buffer_size < 1:
             raise ValueError(f"buffer_size must be at least 1, not {buffer_size}")
-        self._seed = seed
+        self._seed = None if seed is None else as_int(seed, "seed")
         self._latency = _latency_range(latency)
         self._buffer_size = buffer_size
         self._run: tuple[trio.lowlevel.TrioToken, Fabric] | None = None
 
-    def partition(
-        self, a: int | Iterable[int], b: int | Iterable[int], *, one_way: bool = False
-    ) -> None:
-        """Hold back all that the ranks `a` send to the ranks `b`, and the reverse unless `one_way`.
+    def partition(self, a: _Side, b: _Side, *, one_way: bool = False) -> None:
+        """Hold back all that the hosts `a` send to the hosts `b`, and the reverse unless `one_way`.
 
+        Each side is a rank, ``"test"`` for the host of a cluster's block, or a list of those.
         Nothing is lost unless a socket's keepalive runs out before `heal`.
 
         Raises:
-          ValueError: A side is empty, or a rank is on both.
+          ValueError: A side is empty, or a host is on both.
         """
-        senders, receivers = _side(a), _side(b)
-        if both := [rank for rank in senders if rank in receivers]:
-            raise ValueError(f"rank {both[0]} cannot be on both sides of a partition")
-        fabric = self._fabric()
-        pairs = [(fabric.rank_host(x), fabric.rank_host(y)) for x in senders for y in receivers]
-        fabric.cut(pairs if one_way else pairs + [(y, x) for x, y in pairs])
+        pairs = self._pairs(a, b)
+        self._fabric().cut(pairs if one_way else pairs + self._pairs(b, a))
 
-    def heal(self) -> None:
-        """End every partition, and deliver what was held back."""
-        self._fabric().heal()
+    def heal(self, a: _Side | None = None, b: _Side | None = None) -> None:
+        """End the partition between `a` and `b`, both ways, and deliver what was held back.
+
+        With no arguments, end every partition.
+        """
+        if a is None and b is None:
+            self._fabric().heal()
+        elif a is None or b is None:
+            raise TypeError("heal takes both sides of a partition, or neither")
+        else:
+            self._fabric().heal(self._pairs(a, b) + self._pairs(b, a))
+
+    def _pairs(self, a: _Side, b: _Side) -> list[tuple[Host, Host]]:
+        senders, receivers = self._hosts(a), self._hosts(b)
+        if both := [host for host in senders if host in receivers]:
+            raise ValueError(f"{both[0].name} cannot be on both sides of a partition")
+        return list(itertools.product(senders, receivers))
+
+    def _hosts(self, side: _Side) -> list[Host]:
+        named = [side] if isinstance(side, str) or not isinstance(side, Iterable) else list(side)
+        what = 'a host of a partition, other than "test",'
+        ranks = sorted({as_int(rank, what) for rank in named if rank != "test"})
+        if not named or min(ranks, default=0) < 0:
+            raise ValueError(f"a side of a partition needs ranks from 0 up, not {ranks}")
+        hosts = [self._fabric().rank_host(rank) for rank in ranks]
+        return [*hosts, self._fabric().test_host()] if "test" in named else hosts
 
     def _fabric(self) -> Fabric:
         # One network may serve every seed of a test, and a seed must not depend on those before.
         token = trio.lowlevel.current_trio_token()
         if self._run is None or self._run[0] is not token:
             seed = current_seed.get() if self._seed is None else self._seed
-            # As text, so that the draws differ from the scheduler's, and -1's from 1's.
+            # The seed goes in as text, so that these draws differ from the scheduler's.
             luck = random.Random(f"network {seed}")
-            self._run = token, Fabric(Medium(luck, self._latency, self._buffer_size))
+            self._run = token, Fabric(seed, Medium(luck, self._latency, self._buffer_size))
         return self._run[1]
 
 
 @asynccontextmanager
-async def attach(network: FakeNetwork | None) -> AsyncIterator[Fabric]:
+async def attach(network: FakeNetwork) -> AsyncIterator[Fabric]:
     """Make a network available to the processes that are spawned in the block."""
-    if network is None:
-        network = FakeNetwork()
-    elif not isinstance(network, FakeNetwork):
+    if not isinstance(network, FakeNetwork):
         raise TypeError(f"network must be a FakeNetwork or None, not {network!r}")
     fabric = network._fabric()
     fabric.users += 1
@@ -98,22 +115,10 @@ async def attach(network: FakeNetwork | None) -> AsyncIterator[Fabric]:
 
 
 def _latency_range(latency: object) -> tuple[float, float]:
-    match latency:
-        case int() | float():
-            low = high = latency
-        case (int() | float() as low, int() | float() as high):
-            pass
-        case _:
-            raise TypeError(f"latency must be seconds or a (low, high) pair, not {latency!r}")
-    if not 0 <= low <= high < math.inf:
-        raise ValueError(f"latency must be finite, with 0 <= low <= high, not {latency!r}")
+    pair = latency if isinstance(latency, tuple | list) else (latency, latency)
+    if len(pair) != 2:
+        raise TypeError(f"latency must be seconds or a (low, high) pair, not {latency!r}")
+    low, high = (as_seconds(bound, "latency", zero=True) for bound in pair)
+    if not low <= high < math.inf:
+        raise ValueError(f"latency must be finite, with low <= high, not {latency!r}")
     return low, high
-
-
-def _side(side: int | Iterable[int]) -> list[int]:
-    ranks = list(side) if isinstance(side, Iterable) else [side]
-    if not all(isinstance(rank, int) for rank in ranks):
-        raise TypeError(f"a side of a partition must be a rank or several, not {side!r}")
-    if not ranks or min(ranks) < 0:
-        raise ValueError(f"a side of a partition needs ranks from 0 up, not {ranks}")
-    return sorted(set(ranks))

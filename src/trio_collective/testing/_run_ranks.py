@@ -11,8 +11,8 @@ from .._core import Listener, Mesh, Settings, open_mesh, wrap_streams
 from ._datagrams import DatagramStreams, TrioFakeNet, enabled
 from ._detector import add_note
 from ._hooks import current_process
-from ._job import Job, blame, open_job
 from ._network import FakeNetwork
+from ._ranks import RankSet, failure_to_raise, open_ranks
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -63,37 +63,41 @@ async def run_ranks(
                 raise
 
     trios, ours = (network, None) if isinstance(network, TrioFakeNet) else (None, network)
-    job: Job | None = None
+    ranks: RankSet | None = None
     try:
         with enabled(trios) if trios else nullcontext(), ExitStack() as sockets:
-            async with open_job(size, ours) as job:
+            async with open_ranks(size, ours) as ranks:
                 prepare = (
-                    _over_datagrams(job, settings, sockets) if trios else _over_tcp(job, settings)
+                    _over_datagrams(ranks, settings, sockets)
+                    if trios
+                    else _over_tcp(ranks, settings)
                 )
                 for rank in range(size):
-                    job.start(rank, partial(main, rank, prepare))
+                    ranks.start(rank, partial(main, rank, prepare))
     except (trio.Cancelled, RuntimeError):
         # A rank's own exception is the likely reason that the others never ended.
-        if job is None or not any(life.failed_by_itself for life in job.failures):
+        if ranks is None or not any(incarnation.failed_by_itself for incarnation in ranks.failures):
             raise
-    assert job is not None
-    if job.failures:
-        error = blame(sorted(job.failures, key=lambda life: raised.get(life.rank, size)))
-        if job.watch.report is not None:
-            add_note(error, job.watch.report)
+    assert ranks is not None
+    if ranks.failures:
+        error = failure_to_raise(
+            sorted(ranks.failures, key=lambda incarnation: raised.get(incarnation.rank, size))
+        )
+        if ranks.watch.report is not None:
+            add_note(error, ranks.watch.report)
         raise error
-    return [cast(T, life.value) for life in job.lives]
+    return [cast(T, incarnation.value) for incarnation in ranks.incarnations]
 
 
-def _over_tcp(job: Job, settings: Settings | None) -> _Prepare:
+def _over_tcp(ranks: RankSet, settings: Settings | None) -> _Prepare:
     addresses: dict[int, str] = {}
     all_bound = trio.Event()
 
     async def prepare(rank: int) -> AbstractAsyncContextManager[Mesh]:
-        listener = await Listener.bind(job.hosts[rank].ip)
+        listener = await Listener.bind(ranks.hosts[rank].ip)
         try:
             addresses[rank] = listener.address
-            if len(addresses) == len(job.hosts):
+            if len(addresses) == len(ranks.hosts):
                 all_bound.set()
             await all_bound.wait()
         except BaseException:
@@ -105,11 +109,12 @@ def _over_tcp(job: Job, settings: Settings | None) -> _Prepare:
     return prepare
 
 
-def _over_datagrams(job: Job, settings: Settings | None, sockets: ExitStack) -> _Prepare:
-    streams = DatagramStreams(job, (settings or Settings()).liveness, sockets)
+def _over_datagrams(ranks: RankSet, settings: Settings | None, sockets: ExitStack) -> _Prepare:
+    streams = DatagramStreams(ranks, (settings or Settings()).liveness, sockets)
 
     async def prepare(rank: int) -> AbstractAsyncContextManager[Mesh]:
-        current_process.set(None)  # Its sockets then come from what was enabled before the job.
+        # With no process on our fake network, the rank gets its sockets from trio's.
+        current_process.set(None)
         return wrap_streams(rank, await streams.open(rank), settings=settings)
 
     return prepare

@@ -1,7 +1,7 @@
 """Signals for one rank alone, although the ranks share a process and its handlers.
 
-trio has no hook for this, so while a job is open `trio.open_signal_receiver` is a wrapper. In a
-rank it gives a receiver that hears both the real signals and the rank's own.
+trio has no hook for this, so while ranks run, `trio.open_signal_receiver` is a wrapper. In a rank
+it gives a receiver that hears both the real signals and the rank's own.
 """
 
 import signal

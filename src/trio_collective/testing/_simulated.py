@@ -14,9 +14,12 @@ from typing import Any, Protocol, TypeVar, TypeVarTuple
 import trio
 import trio.testing
 
+from .._checks import as_int
 from .._core import SEED_VARIABLE, Observed, identity, observer
 from .._text import printable
-from ._detector import Watch, unsupported_trio, waiting_lines, watching
+from ._clock import waiting_for_real_work
+from ._detector import Watch, watching
+from ._tasks import unsupported_trio, waiting_lines
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -40,10 +43,13 @@ class _Run(Protocol):
 def simulated(seeds: Iterable[int]) -> _Run:
     """Return a stand-in for `trio.run` that runs its function once for each seed.
 
-    Each run has a virtual clock that jumps whenever all tasks wait. The seed decides the order in
-    which tasks run, and the luck of every `FakeNetwork` that has no seed of its own. The first
-    failure is raised, with notes that name its seed and give that seed's log; otherwise the last
-    run's result is returned.
+    Each run has a virtual clock that jumps whenever all tasks wait for a timer or for each other.
+    While one waits for a thread, a subprocess or a real socket, the clock stands still for up to
+    2 s, and then runs at real speed.
+
+    The seed decides the order in which tasks run, and the luck of every `FakeNetwork` that has no
+    seed of its own. The first failure is raised, with notes that name its seed and give that
+    seed's log; otherwise the last run's result is returned.
     If ``TRIO_COLLECTIVE_SEED`` is set in the environment, only that seed is run.
 
     Use it as ``@pytest.mark.trio(run=simulated(range(100)))``, or call it:
@@ -55,12 +61,9 @@ def simulated(seeds: Iterable[int]) -> _Run:
     """
     if not isinstance(seeds, Iterable):
         raise TypeError(f"seeds must be ints, such as range(100) or [7], not {seeds!r}")
-    chosen = list(seeds)
+    chosen = [as_int(seed, "a seed") for seed in seeds]
     if not chosen:
         raise ValueError("seeds is empty, so the test would never run")
-    for seed in chosen:
-        if not isinstance(seed, int):
-            raise TypeError(f"a seed must be an int, not {seed!r}")
 
     def run(
         async_fn: Callable[[*Args], Awaitable[T]],
@@ -79,7 +82,11 @@ def simulated(seeds: Iterable[int]) -> _Run:
             try:
                 with _seeded_scheduler(seed), _copying_log(log, clock):
                     result = trio.run(
-                        _watched, lambda: async_fn(*args), clock=clock, instruments=instruments
+                        _watched,
+                        lambda: async_fn(*args),
+                        clock,
+                        clock=clock,
+                        instruments=instruments,
                     )
             except BaseException as error:
                 if log:
@@ -127,7 +134,7 @@ def _copying_log(lines: deque[str], clock: trio.abc.Clock) -> Iterator[None]:
         logging.setLogRecordFactory(make_record)
 
 
-async def _watched(main: Callable[[], Awaitable[T]]) -> T:
+async def _watched(main: Callable[[], Awaitable[T]], clock: trio.testing.MockClock) -> T:
     __tracebackhide__ = True
     task = trio.lowlevel.current_task()
     meshes: list[Observed] = []
@@ -142,7 +149,7 @@ async def _watched(main: Callable[[], Awaitable[T]]) -> T:
     observer.set(observe)
     watch = Watch(describe, lambda: meshes)
     try:
-        with watching(watch), watch.scope:
+        with waiting_for_real_work(clock), watching(watch), watch.scope:
             result = await main()
     except BaseException as error:
         if watch.report is not None:

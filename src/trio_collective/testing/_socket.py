@@ -25,6 +25,8 @@ T = TypeVar("T")
 _CONNECT_TIMEOUT = 127
 # Above any real descriptor, so that a system call on it fails and harms nothing.
 _FILENO = 2**31 - 1
+# Windows has no such flag. It would change nothing here, since trio's sockets never block.
+_MSG_DONTWAIT: int = getattr(socket, "MSG_DONTWAIT", 0)
 
 
 class FakeSocket(trio.socket.SocketType, InlineSocket):
@@ -214,7 +216,7 @@ class FakeSocket(trio.socket.SocketType, InlineSocket):
             raise ValueError("negative buffersize in recv")
         if not flags:  # Arithmetic on the flags' enum costs more than the read itself.
             return self._endpoint.receive(size)
-        if flags & ~(socket.MSG_PEEK | socket.MSG_DONTWAIT):
+        if flags & ~(socket.MSG_PEEK | _MSG_DONTWAIT):
             raise os_error(errno.EOPNOTSUPP)
         return self._endpoint.receive(size, peek=bool(flags & socket.MSG_PEEK))
 

@@ -97,7 +97,7 @@ class _Flag(enum.Enum):
 _Segment = bytes | _Flag
 
 
-class Door(Protocol):
+class ListeningSocket(Protocol):
     """A listening socket, as a connection sees it."""
 
     def admit(self, endpoint: "Endpoint") -> None: ...
@@ -109,7 +109,7 @@ class Endpoint:
         "_dead",
         "_fin_received",
         "_fin_sent",
-        "_find_door",
+        "_find_listener",
         "_in_flight",
         "_keepalive",
         "_keepalive_timer",
@@ -141,7 +141,7 @@ class Endpoint:
         self._medium = out.medium
         self._out = out
         self._back = back
-        self._find_door: Callable[[SocketAddress], Door | None] | None = None
+        self._find_listener: Callable[[SocketAddress], ListeningSocket | None] | None = None
         self._in_flight: deque[tuple[float, _Segment]] = deque()
         self._unread = bytearray()
         self._room = self._medium.buffer_size
@@ -154,11 +154,11 @@ class Endpoint:
         self._keepalive_timer: Timer | None = None
         self._unreachable_since: float | None = None
 
-    def dial(self, find_door: Callable[[SocketAddress], Door | None]) -> None:
+    def dial(self, find_listener: Callable[[SocketAddress], ListeningSocket | None]) -> None:
         """Start the handshake. `writer` is woken when it has succeeded or failed."""
         self._peer = Endpoint(self.remote, self.local, self._back, self._out)
         self._peer._peer = self
-        self._peer._find_door = find_door
+        self._peer._find_listener = find_listener
         self._transmit(_Flag.SYN)
 
     @property
@@ -289,16 +289,16 @@ class Endpoint:
             self._shake_hands(segment)
 
     def _shake_hands(self, flag: _Flag) -> None:
-        if self._find_door is None:
+        if self._find_listener is None:
             self._establish()
             self._transmit(_Flag.ACK)
-        elif (door := self._find_door(self.local)) is None:
+        elif (listener := self._find_listener(self.local)) is None:
             self.abort()
         elif flag is _Flag.SYN:
             self._transmit(_Flag.SYN_ACK)
         else:
             self._establish()
-            door.admit(self)
+            listener.admit(self)
 
     def _establish(self) -> None:
         self.established = True

@@ -10,28 +10,30 @@ import trio
 from .._checks import as_int
 from .._core import CollectiveError, Observed, identity, observer
 from .._text import name_ranks, printable
-from ._detector import Watch, add_note, logger, waiting_lines, watching
+from ._detector import Watch, add_note, logger, watching
 from ._fabric import Fabric, Process
 from ._hooks import current_process
 from ._network import FakeNetwork, attach
 from ._signals import RankSignals, rank_signals, signals_intercepted
+from ._tasks import waiting_lines
 
 
 @attrs.define(eq=False)
-class Life:
+class Incarnation:
     """A rank, from one start to its end."""
 
     rank: int
-    incarnation: int
+    #: 0 for the rank's first start, 1 for its second, and so on.
+    number: int
     process: Process
-    # Shielded, so that the job can say where each rank was before it stops them.
+    # Shielded, so that the rank set can say where each rank was before it stops them.
     scope: trio.CancelScope = attrs.Factory(lambda: trio.CancelScope(shield=True))
     task: trio.lowlevel.Task | None = None
     meshes: list[Observed] = attrs.Factory(list)
     signals: RankSignals = attrs.Factory(lambda self: RankSignals(self.crash), takes_self=True)
     ever_connected: bool = False
-    #: Whether all was well with its meshes when the job cancelled it.
-    stopped_in_health: bool = False
+    #: Whether all was well with its meshes when the rank set cancelled it.
+    stopped_while_healthy: bool = False
     ended: bool = False
     crashed: bool = False
     value: object = None
@@ -39,7 +41,7 @@ class Life:
 
     @property
     def name(self) -> str:
-        return f"rank {self.rank}" + (f" (incarnation {self.incarnation})" * bool(self.incarnation))
+        return f"rank {self.rank}" + (f" (incarnation {self.number})" * bool(self.number))
 
     @property
     def running(self) -> bool:
@@ -69,17 +71,19 @@ class Life:
         return ["crashed" if self.crashed else state, *waiting_lines(self.task)]
 
 
-class Job:
+class RankSet:
     """The ranks of one block. Each runs shielded, and ends by itself, by a crash, or by `stop`."""
 
-    def __init__(self, size: int, fabric: Fabric, nursery: trio.Nursery) -> None:
-        self.fabric = fabric
+    def __init__(
+        self, size: int, network: FakeNetwork, fabric: Fabric, nursery: trio.Nursery
+    ) -> None:
+        self.network, self.fabric = network, fabric
         self.hosts = [fabric.rank_host(rank) for rank in range(size)]
         #: In order of starting.
-        self.lives: list[Life] = []
+        self.incarnations: list[Incarnation] = []
         #: In order of ending.
-        self.failures: list[Life] = []
-        self.latest: dict[int, Life] = {}
+        self.failures: list[Incarnation] = []
+        self.latest: dict[int, Incarnation] = {}
         #: Set, and replaced, when a rank opens a mesh, crashes or ends.
         self.changed = trio.Event()
         self.watch = Watch(self.describe, self._meshes, lambda: fabric.medium.timers.pending)
@@ -88,16 +92,16 @@ class Job:
         self.daemons = ExitStack()
         self._nursery = nursery
         self._owner = trio.lowlevel.current_task()
-        self._unended: dict[Life, None] = {}
+        self._unended: dict[Incarnation, None] = {}
         self._last_logged = ""
 
     def start(self, rank: int, main: Callable[[], Awaitable[object]]) -> None:
-        incarnation = self.latest[rank].incarnation + 1 if rank in self.latest else 0
-        life = Life(rank, incarnation, self.fabric.spawn(self.hosts[rank]))
-        self._nursery.start_soon(self._live, life, main, name=life.name)
-        self.lives.append(life)
-        self.latest[rank] = life
-        self._unended[life] = None
+        number = self.latest[rank].number + 1 if rank in self.latest else 0
+        incarnation = Incarnation(rank, number, self.fabric.spawn(self.hosts[rank]))
+        self._nursery.start_soon(self._run, incarnation, main, name=incarnation.name)
+        self.incarnations.append(incarnation)
+        self.latest[rank] = incarnation
+        self._unended[incarnation] = None
 
     def start_daemon(self, main: Callable[[], Awaitable[object]]) -> None:
         """Run something that the ranks need until the last has ended, even if cancelled."""
@@ -120,12 +124,12 @@ class Job:
             await self.changed.wait()
 
     async def stop(self) -> None:
-        for life in self._unended:
-            life.stopped_in_health = not any(mesh.closed for mesh in life.meshes)
+        for incarnation in self._unended:
+            incarnation.stopped_while_healthy = not any(mesh.closed for mesh in incarnation.meshes)
         with trio.CancelScope(shield=True):
             while self._unended:
-                for life in self._unended:
-                    life.scope.cancel()
+                for incarnation in self._unended:
+                    incarnation.scope.cancel()
                 await self.changed.wait()
 
     def describe(self) -> str:
@@ -135,11 +139,13 @@ class Job:
             alike.setdefault(tuple(state), []).append(rank)
         entries = [(name_ranks(ranks), *state) for state, ranks in alike.items()]
         entries += [
-            (life.name, *life.describe())
-            for life in self._unended
-            if life is not self.latest[life.rank]
+            (incarnation.name, *incarnation.describe())
+            for incarnation in self._unended
+            if incarnation is not self.latest[incarnation.rank]
         ]
-        rank_tasks = {life.task for life in self._unended if life.task is not None}
+        rank_tasks = {
+            incarnation.task for incarnation in self._unended if incarnation.task is not None
+        }
         if lines := waiting_lines(self._owner, skip=rank_tasks):
             entries.append(("the test", "waiting", *lines))
         text = [f"  {who}: " + "\n    ".join(state) for who, *state in entries]
@@ -149,94 +155,102 @@ class Job:
 
     def log_cut_short(self) -> None:
         """Say where the ranks are, once, when the test stops waiting for them."""
-        states = repr([life.describe() for life in self._unended])
+        states = repr([incarnation.describe() for incarnation in self._unended])
         if self._unended and self.watch.report is None and states != self._last_logged:
             self._last_logged = states
             logger.warning("the test stopped waiting for its ranks\n%s", self.describe())
 
     def _meshes(self) -> Iterator[Observed]:
-        return (mesh for life in self._unended for mesh in life.meshes)
+        return (mesh for incarnation in self._unended for mesh in incarnation.meshes)
 
-    async def _live(self, life: Life, main: Callable[[], Awaitable[object]]) -> None:
+    async def _run(self, incarnation: Incarnation, main: Callable[[], Awaitable[object]]) -> None:
         __tracebackhide__ = True
 
         def observe(mesh: Observed) -> None:
-            life.ever_connected |= any(other.entered.is_set() for other in life.meshes)
-            life.meshes = [*(other for other in life.meshes if not other.closed), mesh]
+            incarnation.ever_connected |= any(
+                other.entered.is_set() for other in incarnation.meshes
+            )
+            incarnation.meshes = [
+                *(other for other in incarnation.meshes if not other.closed),
+                mesh,
+            ]
             self.notify()
 
-        life.task = trio.lowlevel.current_task()
-        identity.set((life.process.host.name, life.process.pid))
+        incarnation.task = trio.lowlevel.current_task()
+        identity.set((incarnation.process.host.name, incarnation.process.pid))
         observer.set(observe)
-        rank_signals.set(life.signals)
-        current_process.set(life.process)
+        rank_signals.set(incarnation.signals)
+        current_process.set(incarnation.process)
         try:
-            with life.scope:
-                if not life.scope.cancel_called:
+            with incarnation.scope:
+                if not incarnation.scope.cancel_called:
                     value = await main()
-                    life.value = None if life.crashed else value
-                self.leaks += [f"{life.name} left {sock!r} open" for sock in life.process.sockets]
+                    incarnation.value = None if incarnation.crashed else value
+                self.leaks += [
+                    f"{incarnation.name} left {sock!r} open" for sock in incarnation.process.sockets
+                ]
         except BaseException as error:
             if any(isinstance(leaf, KeyboardInterrupt | GeneratorExit) for leaf in _leaves(error)):
                 raise
             clean_exit = isinstance(error, SystemExit) and error.code in (0, None)
-            if not (life.crashed or clean_exit):
-                life.error = error
-                self.failures.append(life)
+            if not (incarnation.crashed or clean_exit):
+                incarnation.error = error
+                self.failures.append(incarnation)
         finally:
-            life.process.end()
-            life.ever_connected |= any(mesh.entered.is_set() for mesh in life.meshes)
-            life.ended, life.task, life.meshes = True, None, []
-            del self._unended[life]
+            incarnation.process.end()
+            incarnation.ever_connected |= any(mesh.entered.is_set() for mesh in incarnation.meshes)
+            incarnation.ended, incarnation.task, incarnation.meshes = True, None, []
+            del self._unended[incarnation]
             self.notify()
 
 
 @asynccontextmanager
-async def open_job(size: int, network: FakeNetwork | None) -> AsyncIterator[Job]:
+async def open_ranks(size: int, network: FakeNetwork | None) -> AsyncIterator[RankSet]:
     """Like a nursery of ranks, except that the body's exception leaves the block as itself.
 
-    A rank's exception stays in its `Life`. A stuck run is a `RuntimeError`.
+    A rank's exception stays in its `Incarnation`. A stuck run is a `RuntimeError`.
     """
     __tracebackhide__ = True
     size = as_int(size, "size")
     if size < 1:
         raise ValueError(f"size must be at least 1, not {size}")
     await trio.lowlevel.checkpoint()
+    network = FakeNetwork() if network is None else network
     failure: BaseException | None = None
     async with attach(network) as fabric, trio.open_nursery() as nursery:
-        job = Job(size, fabric, nursery)
-        with watching(job.watch), signals_intercepted(), job.daemons:
+        ranks = RankSet(size, network, fabric, nursery)
+        with watching(ranks.watch), signals_intercepted(), ranks.daemons:
             try:
-                with job.watch.scope:
-                    yield job
-                    await job.wait_ended()
+                with ranks.watch.scope:
+                    yield ranks
+                    await ranks.wait_ended()
             except BaseException as error:
                 failure = error
                 if any(isinstance(e, trio.Cancelled | trio.TooSlowError) for e in _leaves(error)):
-                    job.log_cut_short()
-            await job.stop()
+                    ranks.log_cut_short()
+            await ranks.stop()
     try:
         if failure is not None:
-            if job.watch.report is not None:
-                add_note(failure, job.watch.report)
+            if ranks.watch.report is not None:
+                add_note(failure, ranks.watch.report)
             raise failure
     finally:
         del failure  # Its traceback holds this frame.
-    if job.watch.report is not None:
-        raise RuntimeError(job.watch.report)
-    if job.leaks and not job.failures:
-        warnings.warn("; ".join(job.leaks), ResourceWarning, stacklevel=1)
+    if ranks.watch.report is not None:
+        raise RuntimeError(ranks.watch.report)
+    if ranks.leaks and not ranks.failures:
+        warnings.warn("; ".join(ranks.leaks), ResourceWarning, stacklevel=1)
 
 
-def blame(failures: list[Life]) -> BaseException:
+def failure_to_raise(failures: list[Incarnation]) -> BaseException:
     """Pick the exception to show: the first that is a rank's own, or else the first."""
-    own = [life for life in failures if life.failed_by_itself]
+    own = [incarnation for incarnation in failures if incarnation.failed_by_itself]
     first, *others = own or failures[:1]
     assert first.error is not None
     add_note(first.error, f"raised on {first.name}")
-    for life in others:
-        assert life.error is not None
-        add_note(first.error, f"{life.name} also raised {_summary(life.error)}")
+    for incarnation in others:
+        assert incarnation.error is not None
+        add_note(first.error, f"{incarnation.name} also raised {_summary(incarnation.error)}")
     return first.error
 
 

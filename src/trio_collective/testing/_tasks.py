@@ -1,0 +1,88 @@
+"""What the tasks of this trio run are waiting for."""
+
+import inspect
+import linecache
+from collections import Counter
+from collections.abc import Container, Iterator
+from types import CodeType, FrameType
+
+import attrs
+import trio
+import trio.testing
+
+# A report shows the user's own line, and not the line in one of these packages below it.
+_LIBRARIES = frozenset({"trio", "trio_collective", "pytest_trio", "contextlib"})
+
+
+def unsupported_trio(action: str) -> RuntimeError:
+    return RuntimeError(
+        f"trio_collective.testing cannot {action} of trio {trio.__version__}; "
+        "use an older trio, or a newer trio-collective"
+    )
+
+
+def waits_for_descriptor(statistics: trio.lowlevel.RunStatistics) -> bool:
+    """Whether a task is waiting for a real socket, pipe or subprocess."""
+    # The fields differ between epoll, kqueue and Windows.
+    fields = attrs.asdict(statistics.io_statistics, recurse=False)
+    # trio itself always waits on one descriptor, by which other threads wake it.
+    return sum(count for count in fields.values() if isinstance(count, int)) > 1
+
+
+def waits_for_thread() -> bool:
+    """Whether a task is waiting for a thread, and not running a `trio.from_thread` call for it."""
+    if not trio.testing.active_thread_count():
+        return False
+    waiting = [trio.to_thread.run_sync.__code__, trio.lowlevel.wait_task_rescheduled.__code__]
+    return any(stack[i : i + 2] == waiting for stack in _stacks() for i in range(len(stack)))
+
+
+def code_of_waiting_for_idleness() -> CodeType:
+    """What is on the stack of a task in `wait_all_tasks_blocked`, which no statistic counts."""
+    call = trio.testing.wait_all_tasks_blocked()
+    if not inspect.iscoroutine(call):
+        raise unsupported_trio("recognise the wait_all_tasks_blocked")
+    call.close()
+    return call.cr_code
+
+
+def some_task_awaits(code: CodeType) -> bool:
+    return any(code in stack for stack in _stacks())
+
+
+def waiting_lines(task: trio.lowlevel.Task, skip: Container[trio.lowlevel.Task] = ()) -> list[str]:
+    """Give the innermost line of user code for a task and each of its descendants."""
+    places: Counter[str] = Counter()
+    for each in _walk_tasks(task, skip):
+        if frames := [entry for entry in each.iter_await_frames() if _is_users(entry[0])]:
+            frame, line = frames[-1]
+            path = frame.f_code.co_filename
+            source = linecache.getline(path, line).strip()
+            places[f"{path}:{line} in {frame.f_code.co_name}: {source}"] += 1
+    return [
+        f"at {place}" if count == 1 else f"{count} tasks at {place}"
+        for place, count in sorted(places.items())
+    ]
+
+
+def _is_users(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+
+
+def _stacks() -> Iterator[list[CodeType]]:
+    """Yield, for every task, the code that it is awaiting, from the outermost to the innermost."""
+    root = trio.lowlevel.current_root_task()
+    assert root is not None
+    for task in _walk_tasks(root):
+        yield [frame.f_code for frame, _ in task.iter_await_frames()]
+
+
+def _walk_tasks(
+    task: trio.lowlevel.Task, skip: Container[trio.lowlevel.Task] = ()
+) -> Iterator[trio.lowlevel.Task]:
+    """Yield a task and its descendants, in no fixed order."""
+    if task not in skip:
+        yield task
+        for nursery in task.child_nurseries:
+            for child in nursery.child_tasks:
+                yield from _walk_tasks(child, skip)
