@@ -1,0 +1,1 @@
+"""A replica: a team that keeps an ordered log of commands on disk."""
