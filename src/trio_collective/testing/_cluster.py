@@ -2,8 +2,9 @@
 
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
+from pathlib import Path
 from signal import Signals
 from typing import Any, TypeVarTuple, final
 
@@ -20,8 +21,10 @@ from .._core import (
     read_variable,
     secret_variables,
 )
+from .._replica.disk import disk_runner
 from .._text import printable
 from ._detector import add_note
+from ._disks import Disks
 from ._disturbing import Disturber
 from ._hooks import running_as
 from ._network import FakeNetwork
@@ -54,8 +57,8 @@ class Outcome:
 class Cluster:
     """Starts, crashes and restarts ranks. Get one from `open_cluster`."""
 
-    def __init__(self, ranks: RankSet) -> None:
-        self._ranks = ranks
+    def __init__(self, ranks: RankSet, disks: Disks) -> None:
+        self._ranks, self._disks = ranks, disks
         self._size = len(ranks.hosts)
         self._rendezvous = f"{ranks.hosts[0].ip}:{ranks.hosts[0].unused_port()}"
         self._mains: dict[int, Callable[[], Awaitable[object]]] = {}
@@ -120,6 +123,14 @@ class Cluster:
         """A ``host:port`` on this rank's host, for `join_team`. It is the same for every start."""
         self._check(rank)
         return f"{self._ranks.hosts[rank].name}:{_SERVICE_PORT}"
+
+    def directory(self, rank: int) -> Path:
+        """A folder that outlasts this rank's restarts, and is deleted when the block ends.
+
+        A replica's writes in a cluster take seeded virtual time, and a crash during one either
+        keeps it whole or loses it.
+        """
+        return self._disks.folder(self._check(rank))
 
     def restart(self, rank: int) -> None:
         """Start a rank again as it was last started, after crashing it if it is running.
@@ -237,6 +248,7 @@ class Cluster:
         }
         environment.set(own)  # First, so that a secret in the test's shell is not seen.
         own |= secret_variables(_SECRET)
+        disk_runner.set(self._disks.run)
         return await main()
 
 
@@ -253,9 +265,10 @@ async def open_cluster(size: int, *, network: FakeNetwork | None = None) -> Asyn
     """
     __tracebackhide__ = True
     cluster: Cluster | None = None
+    folders = ExitStack()
     try:
         async with open_ranks(size, network) as ranks:
-            cluster = Cluster(ranks)
+            cluster = Cluster(ranks, Disks(ranks.fabric.seed, folders))
             with running_as(ranks.fabric.spawn(ranks.fabric.test_host())):
                 yield cluster
     except BaseException as error:
@@ -268,6 +281,7 @@ async def open_cluster(size: int, *, network: FakeNetwork | None = None) -> Asyn
             cluster._tell_disturbances(error)
             raise
     finally:
+        folders.close()
         if cluster is not None:
             cluster._closed = True
     if cluster is not None and (unseen := cluster._unseen_failures()):
