@@ -6,7 +6,7 @@ import attrs
 
 from .._text import printable
 
-# Kinds that stand for something other than a collective.
+# The kinds of tag that describe a wait which is not a collective.
 END: Final = "end"
 STOP: Final = "wait_stop_requested"
 MAIL_SEND: Final = "mailbox.send"
@@ -15,22 +15,35 @@ MAIL_RECEIVE: Final = "mailbox.receive"
 
 @attrs.frozen
 class Tag:
-    """Everything about a call on which its members must agree. It prints like the call."""
+    """Describes one call: everything about it on which the members must agree.
 
+    Tags appear in errors such as `Desync`, and in `MeshStatistics`. A tag prints like the call
+    that it describes, as in `call 41, all_reduce(MAX, int64[3])`.
+    """
+
+    #: The name of the method, such as `"broadcast"`.
     kind: str
     #: The group's id; for a mailbox call, the mailbox's name.
     group: int | str
     #: The call's position among its group's calls on its lane, from 1.
     sequence: int
-    #: Empty where the wire, or a summary of recent calls, leaves the members out.
+    #: The group's ranks. Empty where the wire, or a list of recent calls, leaves them out.
     members: tuple[int, ...] = ()
+    #: The root's member index, if the call has a root.
     root: int | None = None
+    #: The name of the `Reduce` operator, in a reduction.
     op: str | None = None
+    #: The element type: `"int64"` or `"float64"` for Python's numbers, and a name such as
+    #: `"numpy.float32"` for an array or a tensor.
     dtype: str | None = None
+    #: The array's shape; `(length,)` for a list, and `()` for one number.
     shape: tuple[int, ...] | None = None
+    #: The `label` that the caller passed.
     label: int | str | None = None
-    #: Empty for the default lane.
+    #: The lane's name, which is empty for the default lane.
     lane: str = ""
+    #: Whether this rank refused the call for a bad argument, and so sent nothing.
+    refused: bool = False
 
     def __str__(self) -> str:
         if self.kind == END:
@@ -58,5 +71,5 @@ def locate(tag: Tag) -> str:
 
 
 def spell(tag: Tag) -> str:
-    """A call, and where it is made."""
+    """Describe a call together with its group and lane."""
     return f"{tag}{locate(tag)}"
