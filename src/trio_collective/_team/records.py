@@ -1,0 +1,124 @@
+"""What a member remembers of its team, and the rules that make a generation safe.
+
+The protocol is Zab (Junqueira, Reed and Serafini, 2011), with a generation for an epoch. It
+departs from Zab in three ways. A write goes to every member of the generation, where Zab waits
+for a majority. Records are compared by all members, inside the mesh, and not by a leader. And a
+voter may lose its record, after which it is not counted until it has been given the state again.
+
+A generation begins in four steps:
+
+1. Some member proposes members and a number. Safety does not depend on who, or on its choice.
+2. A member takes part only if the number is above any that it has promised. It leaves its old
+   mesh for good, stores the promise, and only then connects.
+3. Once the mesh has formed, the members exchange their records, and each calls `judge`. The mesh
+   counts only if it has a majority of the listed voters that remember the team. Any two such
+   majorities share a voter, so no earlier generation can take another step, and some member here
+   has everything that all the members of an earlier generation had.
+4. Every member stores the source's state together with the new number, and passes a barrier.
+
+This module has no I/O. A `Keeper` stores the record, in memory or on disk.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Protocol
+
+import attrs
+
+from .._core import Group
+
+
+@attrs.frozen
+class Record:
+    """What one member remembers. The default is that of a member that remembers nothing."""
+
+    #: Names one start of the team, or is 0. Only records of one team are compared.
+    team: int = 0
+    #: False while a founding may be unfinished, so that this copy may be replaced without loss.
+    established: bool = False
+    #: The highest generation number that this member has agreed to take part in.
+    promised: int = 0
+    #: The last generation whose starting state this member stored.
+    synced: int = 0
+    #: How far this copy has come. It is only compared between records with the same `synced`.
+    position: int = 0
+
+
+class Keeper(Protocol):
+    """Holds one member's record, and the state that the record describes.
+
+    Either method may be cancelled, and must then have changed everything or nothing. `record`
+    must be settled by the time that the call ends. Any other error that is not the mesh's own
+    failure ends this member alone.
+    """
+
+    @property
+    def durable(self) -> bool:
+        """Whether the record outlasts the process.
+
+        A durable team never goes on without a majority, is founded only if no member is
+        established, and turns away a member that is established in another team.
+        """
+
+    @property
+    def record(self) -> Record:
+        """What is stored now. It is read often, and must not block."""
+
+    async def store(self, record: Record) -> None:
+        """Replace the record. Only `promised` or `established` differs from the present one."""
+
+    async def synchronize(
+        self, group: Group, source: int, records: Sequence[Record], record: Record
+    ) -> None:
+        """Make this member's state that of rank `source`, and store it with `record`, atomically.
+
+        Every member calls this at once, and may make any calls on `group`, which has them all.
+        `records` has what each rank held. A copy whose `team` is not the source's shares nothing
+        with it, and neither does any copy if the source is not `established`. A source whose
+        `synced` is 0 has no copy, and gives its initial state. A barrier follows.
+        """
+
+
+@attrs.frozen
+class Verdict:
+    """How a mesh that counts is to begin."""
+
+    #: The rank whose state every member takes.
+    source: int
+    #: The team that goes on, or None if this generation starts a new one.
+    team: int | None
+    #: Whether saves may have been lost, because a majority was missing or a copy is given up.
+    recovered: bool = False
+
+
+def majority_team(voters: Sequence[Record], listed: int) -> int | None:
+    """The team that a majority of the `listed` voters remember, given the records of some."""
+    for team, count in Counter(record.team for record in voters).items():
+        if 2 * count > listed and any(one.established for one in voters if one.team == team):
+            return team
+    return None
+
+
+def judge(
+    records: Sequence[Record], votes: Sequence[bool], listed: int, *, durable: bool
+) -> Verdict | None:
+    """How members with these records may begin a generation, or None if they may not.
+
+    `votes` says which of them are voters, and `listed` is the number of voters in all.
+    """
+    voters = [record for record, vote in zip(records, votes, strict=True) if vote]
+    team = majority_team(voters, listed)
+    if team is None and len(voters) < listed:
+        return None
+    others = [record.team for record in records if record.established and record.team != team]
+    if others and durable:
+        return None
+    # A team that was started later has a higher id.
+    wanted = max(others, default=None) if team is None else team
+    ranks = [rank for rank, record in enumerate(records) if wanted in (None, record.team)]
+    return Verdict(max(ranks, key=lambda rank: newness(records[rank])), team, bool(others))
+
+
+def newness(record: Record) -> tuple[int, int]:
+    """The generation comes first: a long copy from an old one has steps that were never agreed."""
+    return record.synced, record.position
