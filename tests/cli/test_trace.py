@@ -30,7 +30,7 @@ def test_run_writes_one_trace_even_if_a_rank_is_killed(tmp_path):
     """
     result = complete(ranks(2, source, "--trace", "out.json"), cwd=tmp_path)
     assert (result.returncode, result.stdout) == (137, "")
-    assert re.search(r"of rank1-\w+\.jsonl are there: it is cut off", result.stderr)
+    assert re.search(r"rank1-\w+-0\.jsonl ends after .* s: it is cut off", result.stderr)
     assert re.search(r"rank 1 \(.*\) kept the others waiting", result.stderr)
     assert [path.name for path in tmp_path.iterdir()] == ["out.json"]
     calls = {(s.rank, s.name) for s in read_slices(tmp_path / "out.json")}

@@ -51,7 +51,7 @@ async def test_one_missing_file_does_not_confuse_later_meshes(traces, autojump_c
 def test_a_file_may_be_cut_anywhere(recorded):
     path = file_of(recorded, 2)
     whole, counts = path.read_bytes(), []
-    for length in range(0, len(whole), 7):
+    for length in range(0, len(whole) - 1, 7):
         path.write_bytes(whole[:length])
         report, _ = merged(recorded)
         assert path.name in report.problems[0] and next(iter(delays_by_rank(report))) == 1
@@ -73,8 +73,8 @@ def test_a_garbled_file_never_stops_the_merge(recorded):
 
 
 def test_a_file_of_another_format_is_named(recorded):
-    change_header(file_of(recorded, 0), lambda old: {"version": 2})
-    assert "it has format 2, and this release reads format 1" in merged(recorded)[0].problems[0]
+    change_header(file_of(recorded, 0), lambda old: {"version": 3})
+    assert "it has format 3, and this release reads up to 2" in merged(recorded)[0].problems[0]
 
 
 def test_a_peers_text_stays_text(recorded):

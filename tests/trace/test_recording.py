@@ -156,7 +156,7 @@ async def test_calls_reach_the_file_while_the_mesh_runs(traces, autojump_clock):
 
     [report] = await run_ranks(1, main)
     [problem] = report.problems
-    assert report.calls == 3 and "first 3.000 s" in problem and "still runs" in problem
+    assert report.calls == 3 and "after 3.000 s" in problem and "still runs" in problem
 
 
 async def test_memory_does_not_grow_with_the_calls(tmp_path, mock_clock, monkeypatch):

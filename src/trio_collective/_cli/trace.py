@@ -1,4 +1,4 @@
-"""``trio-collective trace``, and ``run --trace``."""
+"""The commands `trio-collective trace` and `trio-collective run --trace`."""
 
 import contextlib
 import os
@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TextIO
 
-from .._core import TRACE_VARIABLE
 from .._text import printable
 from .._trace.merging import NoTrace, merge
 
@@ -38,19 +37,20 @@ def trace(directory: Path, output: Path, summary: TextIO) -> int:
 def run_traced(run: Callable[[Mapping[str, str]], int], output: Path) -> int:
     """Call `run` with the variables that make ranks record, and then merge what they did."""
     try:
-        # Find out now, and not after a long job, and without emptying an earlier trace.
+        # Check now that the output can be written, and not after a long job. Opening it to append
+        # leaves an earlier trace as it is.
         existed = output.exists()
         output.open("a").close()
         if not existed:
             output.unlink()
-        # Beside the output if it can be: the usual place for temporary files may be memory.
+        # The ranks' files go beside the output if they can, since /tmp may be kept in memory.
         on_disk = output.is_file() or not existed
         beside = output.parent if on_disk and os.access(output.parent, os.W_OK) else None
         directory = Path(tempfile.mkdtemp(prefix=f"{output.name}.", dir=beside)).absolute()
     except OSError as error:
         _complain(f"cannot write the trace to {output}: {error.strerror}")
         return 1
-    status = run({TRACE_VARIABLE: str(directory)})
+    status = run({"TRIO_COLLECTIVE_TRACE": str(directory)})
     if not any(directory.iterdir()):
         _complain("there is no trace, since no rank entered a mesh")
     elif failure := trace(directory, output, sys.stderr):

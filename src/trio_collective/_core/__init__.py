@@ -68,7 +68,6 @@ from .errors import (
 from .links.sockets import InlineSocket
 from .links.streams import guard
 from .opening import join_mesh, open_listening, open_mesh, wrap_streams
-from .recording import FILE_PATTERN, NOBODY, VERSION
 from .settings import TLS, Settings, Wire
 from .tag import END, MAIL_RECEIVE, MAIL_SEND, STOP, Tag, spell
 from .wire import records
@@ -77,13 +76,11 @@ from .wire.limits import MAX_NAME, MAX_RANKS, WireError
 
 __all__ = [
     "END",
-    "FILE_PATTERN",
     "MAIL_RECEIVE",
     "MAIL_SEND",
     "MAX_NAME",
     "MAX_PORT",
     "MAX_RANKS",
-    "NOBODY",
     "NOTES_VARIABLE",
     "RANK_VARIABLE",
     "RENDEZVOUS_VARIABLE",
@@ -92,7 +89,6 @@ __all__ = [
     "STOP",
     "TLS",
     "TRACE_VARIABLE",
-    "VERSION",
     "Abandoned",
     "Address",
     "Bind",

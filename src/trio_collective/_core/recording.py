@@ -1,22 +1,35 @@
-"""One rank's calls in one mesh, written to a file as they end.
+"""Records one rank's calls in one mesh, for `trio-collective trace` to merge.
 
-The file has one JSON value on each line, so one that is cut off loses only its last lines. Times
-are whole microseconds since the block was entered.
+A recording is a series of files, its parts, each of which can be read without the others. That is
+how a long run stays within bounds: the process deletes its oldest parts. A part has one JSON value
+on each line, so one that is cut off loses only its last lines.
 
-    {"version": 1, "rank": ..., "places": ..., "clock": ..., "epoch": ..., "serial": ...}
-    {"define": number, "kind": ..., "name": ..., "group": ..., "lane": ..., "members": ...}
+    {"version": 2, "rank": ..., "places": ..., "clock": ..., "epoch": ..., "serial": ...,
+     "part": ..., "dropped_until": ...}
+    {"define": number, "kind": ..., "name": ..., "group": ..., "lane": ..., "members": ...,
+     "root": ...}
     [number, sequence, began, ended, last, label]       in order of ending
-    {"left": time, "error": ...}
+    {"left": time, "error": ...}                        in the last part
 
-A number stands for what repeated calls share. It may be defined again, which bounds the table.
+Times are whole microseconds. `epoch` is when the block was entered, and `dropped_until` is the end
+of the newest part that this process has deleted, or 0; both are by the host's wall clock. All other
+times count from `epoch`. A number stands for what repeated calls share, and may be defined again,
+which bounds the table. `last` is the rank that the call waited for last, or -1.
+
+Users keep these files, so `_trace/reading.py` must go on reading every format that was released.
 """
 
+import contextlib
+import functools
 import itertools
 import json
 import logging
+import os
 import secrets
 import socket
+import threading
 import time
+from collections import deque
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from types import TracebackType
@@ -31,21 +44,25 @@ from .engine.engine import Engine
 from .errors import CollectiveError
 from .tag import Tag
 
-VERSION: Final = 1
-FILE_PATTERN: Final = "rank*.jsonl"
-#: For `last`, in a call that waited for no rank.
-NOBODY: Final = -1
+_FORMAT: Final = 2
+#: Bytes after which a part is finished, and bytes of finished parts that a process keeps.
+_PART_SIZE: Final = 4 * 2**20
+_MOST_KEPT: Final = 64 * 2**20
+#: What the smallest file takes on most disks.
+_BLOCK_SIZE: Final = 4096
 
 _MOST_TAGS: Final = 256
 _MOST_HELD_CALLS: Final = 500
-# With no timer, this is how much of its last activity a killed rank can take with it.
+#: Calls are written when one ends this long after the last write. No timer is used, so this is
+#: also how much of its last activity a rank can lose when it is killed.
 _LONGEST_HELD_SECONDS: Final = 0.1
 
 logger = logging.getLogger("trio_collective")
 
 # Orders the meshes that a process enters at one instant, as on a virtual clock it can.
 _serials = itertools.count()
-# Taken once for a run, so that its meshes agree even on a virtual clock.
+# How far the wall clock is ahead of trio's. It is taken once for a run, so that the run's meshes
+# agree even on a virtual clock.
 _wall_clock_lead: trio.lowlevel.RunVar[int | None] = trio.lowlevel.RunVar("lead", default=None)
 
 
@@ -85,85 +102,134 @@ class _RecordedBlock:
         return absorbed
 
 
+class _FinishedParts:
+    """The finished parts that one process has in one directory, from all its meshes and threads."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._oldest_first: deque[tuple[Path, int, int]] = deque()
+        self._size = self._dropped_until = 0
+
+    def add(self, path: Path, size: int, ended: int) -> None:
+        with self._lock:
+            self._oldest_first.append((path, size + _BLOCK_SIZE, ended))
+            self._size += size + _BLOCK_SIZE
+
+    def trim(self) -> int:
+        """Delete the oldest that are over the bound, and return the header's `dropped_until`."""
+        with self._lock:
+            while self._size > _MOST_KEPT:
+                path, size, self._dropped_until = self._oldest_first.popleft()
+                self._size -= size
+                with contextlib.suppress(OSError):  # The user may have moved it.
+                    path.unlink()
+            return self._dropped_until
+
+
+@functools.cache
+def _finished_parts(directory: Path, pid: int) -> _FinishedParts:
+    """The process id keeps a forked child from deleting its parent's files."""
+    return _FinishedParts()
+
+
 class Recorder:
-    """Writes one file. It never raises: what cannot be written is logged, and the trace ends."""
+    """Writes one recording. It never raises: a failure to write is logged, and ends the trace."""
 
     def __init__(self, directory: str, rank: int, places: list[tuple[str, int] | None]) -> None:
         self._write_by = trio.current_time()
         # In whole microseconds, so that every mesh rounds an instant the same way.
         self._entered = int(self._write_by * 1e6)
-        self._numbers: dict[object, int] = {}
-        # By id, since hashing a tag costs as much as all the rest. Holding it keeps the id its own.
-        self._templates: dict[int, tuple[Tag, bytes]] = {}
         if (lead := _wall_clock_lead.get()) is None:
             _wall_clock_lead.set(lead := time.time_ns() // 1000 - self._entered)
-        header = {
-            "version": VERSION,
+        self._epoch = self._entered + lead
+        self._header = {
+            "version": _FORMAT,
             "rank": rank,
             "places": places,
             "clock": socket.gethostname(),
-            "epoch": self._entered + lead,
+            "epoch": self._epoch,
             "serial": next(_serials),
         }
-        self._calls: list[tuple[Tag, int, float, float, int | None]] = []
+        # By id, since hashing a tag costs as much as all the rest. Holding it keeps the id its own.
+        self._templates: dict[int, tuple[Tag, bytes]] = {}
+        self._calls: list[tuple[Tag, int, float, float, int | None, int | str | None]] = []
         self._held = bytearray()
-        self._path = Path(directory, f"rank{rank}-{secrets.token_hex(6)}.jsonl")
         self._broken = False
+        self._directory, self._name = Path(directory), f"rank{rank}-{secrets.token_hex(6)}"
         try:
-            self._path = self._path.expanduser().absolute()
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._directory = self._directory.expanduser().absolute()
+            self._directory.mkdir(parents=True, exist_ok=True)
         except (OSError, RuntimeError) as error:
             self._give_up(error)
-        self._add(header)
-        self._write()
+        self._finished = _finished_parts(self._directory, os.getpid())
+        self._begin_part(0)
 
     def note_call(
-        self, tag: Tag, sequence: int, began: float, ended: float, last: int | None
+        self,
+        tag: Tag,
+        sequence: int,
+        began: float,
+        ended: float,
+        last: int | None,
+        label: int | str | None = None,
     ) -> None:
-        self._calls.append((tag, sequence, began, ended, last))
+        self._calls.append((tag, sequence, began, ended, last, label))
         if ended >= self._write_by or len(self._calls) >= _MOST_HELD_CALLS:
             self._write_by = ended + _LONGEST_HELD_SECONDS
-            self._spell_calls()
+            self._format_calls()
             self._write()
-
-    def _spell_calls(self) -> None:
-        """Many at once, which is much quicker than each between two calls."""
-        calls, self._calls = self._calls, []
-        entered, held, previous = self._entered, self._held, None
-        for tag, sequence, began, ended, last in calls:
-            if tag is not previous:
-                previous, template = self._templates.get(id(tag)) or self._prepare(tag)
-            last = NOBODY if last is None else last
-            held += template % (sequence, began * 1e6 - entered, ended * 1e6 - entered, last)
+            if self._written >= _PART_SIZE:
+                self._end_part()
+                self._begin_part(self._part + 1)
 
     def finish(self, error: BaseException | None) -> None:
-        self._spell_calls()
-        left = int(trio.current_time() * 1e6) - self._entered
-        self._add({"left": left, "error": _in_brief(error)})
+        self._format_calls()
+        self._add({"left": self._elapsed(), "error": _in_brief(error)})
+        self._write()
+        self._end_part()
+
+    def _elapsed(self) -> int:
+        return int(trio.current_time() * 1e6) - self._entered
+
+    def _begin_part(self, part: int) -> None:
+        self._part, self._written = part, 0
+        self._path = self._directory / f"{self._name}-{part}.jsonl"
+        self._templates.clear()
+        self._add(self._header | {"part": part, "dropped_until": self._finished.trim()})
         self._write()
 
-    def _prepare(self, tag: Tag) -> tuple[Tag, bytes]:
-        """Make the line for a tag's calls, with gaps for what differs between them."""
+    def _end_part(self) -> None:
+        self._finished.add(self._path, self._written, self._epoch + self._elapsed())
+
+    def _format_calls(self) -> None:
+        """Turn the held calls into lines. Many at once is much quicker than one at a time."""
+        calls, self._calls = self._calls, []
+        entered, held, previous = self._entered, self._held, None
+        for tag, sequence, began, ended, last, label in calls:
+            if tag is not previous:
+                previous, template = self._templates.get(id(tag)) or self._define(tag)
+            began, ended = began * 1e6 - entered, ended * 1e6 - entered
+            if label is None:
+                label = tag.label
+            held += template % (sequence, began, ended, -1 if last is None else last)
+            held += b"null]\n" if label is None else _end_with_label(label)
+
+    def _define(self, tag: Tag) -> tuple[Tag, bytes]:
+        """Give a tag a number, and make the start of its calls' lines, with gaps to fill."""
         if len(self._templates) == _MOST_TAGS:
             self._templates.clear()
-            self._numbers.clear()
-        # All but the label, which may be new on every call.
-        key = tag.kind, tag.group, tag.lane, tag.members, tag.root, tag.op, tag.dtype, tag.shape
-        if (number := self._numbers.get(key)) is None:
-            self._numbers[key] = number = len(self._numbers)
-            definition = {
-                "define": number,
-                "kind": tag.kind,
-                "name": str(attrs.evolve(tag, label=None)),
-                "group": tag.group,
-                "lane": tag.lane,
-                "members": tag.members,
-            }
-            self._add(definition)
-        label = (
-            tag.label if isinstance(tag.label, int) else json.dumps(tag.label).replace("%", "%%")
-        )
-        entry = self._templates[id(tag)] = tag, f"[{number},%d,%d,%d,%d,{label}]\n".encode()
+        number = len(self._templates)
+        definition = {
+            "define": number,
+            "kind": tag.kind,
+            "name": str(attrs.evolve(tag, label=None)),
+            "group": tag.group,
+            "lane": tag.lane,
+            "members": tag.members,
+            "root": tag.root,
+        }
+        self._add(definition)
+        entry = self._templates[id(tag)] = tag, f"[{number},%d,%d,%d,%d,".encode()
         return entry
 
     def _add(self, record: object) -> None:
@@ -173,18 +239,23 @@ class Recorder:
         held, self._held = self._held, bytearray()
         if self._broken:
             return
-        # Opened each time, so that no forked child or leak holds it, nor a buffer to write twice.
+        # The file is opened each time, so that a forked child inherits neither a descriptor nor
+        # a buffer that it would write a second time.
         try:
             with self._path.open("ab") as file:
-                file.write(held)
+                self._written += file.write(held)
         except OSError as error:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
         self._broken = True
         logger.warning(
-            "cannot write the trace in the directory that %s names: %s", TRACE_VARIABLE, error
+            "cannot write the trace in the directory that TRIO_COLLECTIVE_TRACE names: %s", error
         )
+
+
+def _end_with_label(label: int | str) -> bytes:
+    return b"%d]\n" % label if isinstance(label, int) else f"{json.dumps(label)}]\n".encode()
 
 
 def _in_brief(error: BaseException | None) -> str | None:

@@ -1,1 +1,1 @@
-"""Traces: each rank records its calls in a file, and the files are merged into one."""
+"""Merges the files that ranks have recorded into one trace, and says who was late."""

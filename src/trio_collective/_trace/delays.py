@@ -12,11 +12,7 @@ from typing import NamedTuple
 
 import attrs
 
-from .._core import END
-from .reading import EndedCall, Participant, RankFile
-
-# No member ends one of these before every member has begun it, and all end at about one moment.
-_MEETINGS = ("barrier", "ticks", "all_", "reduce_scatter")
+from .reading import EndedCall, Participant, Recording
 
 _MOST_SAMPLES = 1024
 _MOST_OPEN_CALLS = 10_000
@@ -38,17 +34,18 @@ class _Samples:
                 self.times = {m: t for m, t in self.times.items() if hash(m) % self._one_in == 0}
 
 
-def line_up_clocks(files: Sequence[RankFile]) -> None:
-    """Set each file's `shift`, so that members end their meetings together, in the median."""
-    samples = {file.clock: _Samples() for file in files}
+def line_up_clocks(recordings: Sequence[Recording]) -> None:
+    """Set each recording's `shift`, so that members end their meetings together, in the median."""
+    samples = {recording.clock: _Samples() for recording in recordings}
     if len(samples) < 2:
         return
     entries: dict[str, dict[object, int]] = defaultdict(dict)
-    for file in files:
-        entries[file.clock][file.mesh] = file.epoch  # Entering a mesh is a meeting too.
-        for call in file.calls():
-            if call.definition.kind.startswith(_MEETINGS):
-                samples[file.clock].add(call.identity, call.ended)
+    for recording in recordings:
+        # Entering a mesh is a meeting too.
+        entries[recording.clock][recording.mesh] = recording.epoch
+        for call in recording.calls():
+            if call.is_meeting:
+                samples[recording.clock].add(call.identity, call.ended)
 
     unshifted = {clock: samples[clock].times | entries[clock] for clock in samples}
     shifts: dict[str, int] = {}
@@ -64,8 +61,8 @@ def line_up_clocks(files: Sequence[RankFile]) -> None:
         shifts[clock] = statistics.median_low(gaps or [0])
         for meeting, time in times.items():
             agreed.setdefault(meeting, time + shifts[clock])
-    for file in files:
-        file.shift = shifts[file.clock]
+    for recording in recordings:
+        recording.shift = shifts[recording.clock]
 
 
 class _Delay(NamedTuple):
@@ -86,16 +83,22 @@ class _Collective:
 class Delays:
     """Given every call in order of ending, adds up how long each process kept others waiting.
 
-    A collective is charged once every member has ended it, and after the waits that they came
-    from, which may excuse them. Whatever stays open is charged as it stands, oldest first.
+    A collective is charged once every member has ended it. The waits that its members came from
+    are charged first, since they may show that a late member was itself held up. Whatever stays
+    open is charged as it stands, oldest first.
     """
 
-    def __init__(self, files: Sequence[RankFile]) -> None:
+    def __init__(self, recordings: Sequence[Recording]) -> None:
         #: Summed over those that waited.
         self.microseconds: Counter[Participant] = Counter()
+        #: Some process has deleted its calls up to this time. Judging the others' calls of that
+        #: time would blame it as a member that never came.
+        self.complete_from = max(
+            (r.dropped_until + r.shift for r in recordings if r.dropped_until), default=0
+        )
         self._ranks_heard: dict[int, set[int]] = defaultdict(set)
-        for file in files:
-            self._ranks_heard[file.mesh].add(file.rank)
+        for recording in recordings:
+            self._ranks_heard[recording.mesh].add(recording.rank)
         self._open: OrderedDict[object, _Collective] = OrderedDict()
         # These two are by process and lane.
         self._last_waited_in: dict[tuple[Participant, str], object] = {}
@@ -104,11 +107,13 @@ class Delays:
         )
 
     def add(self, call: EndedCall) -> None:
-        if not call.sequence and call.definition.kind != END:
+        if not call.sequence and not call.definition.is_end:
             return  # Waiting for mail is a worker's rest, and nobody's fault.
-        identity, rank = call.identity, call.file.rank
+        if call.began <= self.complete_from:
+            return
+        identity, rank = call.identity, call.recording.rank
         if identity not in self._open:
-            heard = self._ranks_heard[call.file.mesh]
+            heard = self._ranks_heard[call.recording.mesh]
             expected = heard.intersection(call.definition.members or heard)
             self._open[identity] = _Collective(len(expected))
         collective = self._open[identity]
@@ -118,7 +123,7 @@ class Delays:
             collective.lacks -= 1
         collective.members[rank] = call
 
-        track = call.file.participant, call.definition.lane
+        track = call.recording.participant, call.definition.lane
         earlier = self._open.get(self._last_waited_in.get(track))
         if earlier is not None and earlier is not collective:
             earlier.followers.append(identity)
@@ -147,11 +152,12 @@ class Delays:
                     due.append(follower)
 
     def _settle(self, members: dict[int, EndedCall]) -> None:
+        """Find whom each member of one collective was waiting for, and charge that rank."""
         latest = max(members, key=lambda rank: members[rank].began)
         for rank, call in members.items():
             awaited = list(_trail(members, rank))
             absent = awaited.pop() if awaited and awaited[-1] not in members else None
-            if call.definition.kind.startswith((*_MEETINGS, END)):
+            if call.is_meeting or call.definition.is_end:
                 late = latest
             else:
                 # One that began after this call had ended cannot have held it up.
@@ -163,19 +169,20 @@ class Delays:
                 self._charge(call, absent, arrival, call.ended)
 
     def _charge(self, call: EndedCall, rank: int, start: int, until: int) -> None:
+        """Charge this part of `call`'s wait to `rank`, or to whoever held it up just then."""
         if until <= start:
             return
-        late, lane = call.file.participants[rank], call.definition.lane
+        late, lane = call.recording.participants[rank], call.definition.lane
         delays = []
-        for excuse in sorted(self._suffered[late, lane]):
-            begin, end = max(excuse.start, start), min(excuse.end, until)
-            if begin < end and excuse.culprit != call.file.participant:
-                delays += [_Delay(start, begin, late), _Delay(begin, end, excuse.culprit)]
+        for own_wait in sorted(self._suffered[late, lane]):
+            begin, end = max(own_wait.start, start), min(own_wait.end, until)
+            if begin < end and own_wait.culprit != call.recording.participant:
+                delays += [_Delay(start, begin, late), _Delay(begin, end, own_wait.culprit)]
                 start = end
         for delay in *delays, _Delay(start, until, late):
             if delay.start < delay.end:
                 self.microseconds[delay.culprit] += delay.end - delay.start
-                self._suffered[call.file.participant, lane].append(delay)
+                self._suffered[call.recording.participant, lane].append(delay)
 
 
 def _trail(members: dict[int, EndedCall], rank: int) -> Iterator[int]:

@@ -3,17 +3,16 @@
 import heapq
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import TextIO
 
 import attrs
 
-from .._core import END, MAIL_RECEIVE, MAIL_SEND
 from .._text import name_ranks, printable
 from .delays import Delays, line_up_clocks
-from .reading import EndedCall, Participant, RankFile, find_files
+from .reading import EndedCall, Participant, Recording, find_recordings
 
 _MOST_NAMED = 5
 
@@ -41,35 +40,43 @@ def merge(directory: Path, output: Path) -> Report:
     """Merge the files in `directory`, in memory that does not grow with the number of calls.
 
     Raises:
-      NoTrace: The directory has no rank's file. `output` is then left as it was.
-      OSError: The directory cannot be listed, or `output` cannot be written.
+        NoTrace: The directory has no rank's file. `output` is then left as it was.
+        OSError: The directory cannot be listed, or `output` cannot be written.
     """
     problems: list[str] = []
-    files = find_files(directory, problems)
-    if not files:
+    recordings = find_recordings(directory, problems)
+    if not recordings:
         raise NoTrace("; ".join(["no rank has recorded a mesh", *map(printable, problems)]))
-    line_up_clocks(files)
-    names, delays, count = _name_participants(files), Delays(files), 0
+    line_up_clocks(recordings)
+    names, delays, count = _name_participants(recordings), Delays(recordings), 0
+    origin = min(recording.epoch + recording.shift for recording in recordings)
     with output.open("w", encoding="ascii") as stream:
-        timeline = _Timeline(stream, names, min(file.epoch + file.shift for file in files))
+        timeline = _Timeline(stream, names, origin)
         # On a virtual clock, a wait and the calls that follow it may all end in one instant.
         in_order = attrgetter("ended", "began")
-        for call in heapq.merge(*(file.calls() for file in files), key=in_order):
+        for call in heapq.merge(*(recording.calls() for recording in recordings), key=in_order):
             timeline.add_call(call)
             delays.add(call)
             count += 1
-        for file in files:
-            timeline.add_mesh(file)
+        for recording in recordings:
+            timeline.add_mesh(recording)
         timeline.finish()
     delays.finish()
     worst = [(names[who], time / 1e6) for who, time in delays.microseconds.most_common()]
-    return Report(count, worst, [printable(text) for text in problems + _find_gaps(files)])
+    problems += _find_gaps(recordings, delays.complete_from)
+    if delays.complete_from:
+        end = max(r.epoch + r.shift + r.duration for r in recordings)
+        problems.append(
+            "the ranks dropped their oldest calls to save disk, so the summary covers only the "
+            f"last {(end - delays.complete_from) / 1e6:.3f} s"
+        )
+    return Report(count, worst, [printable(text) for text in problems])
 
 
-def _name_participants(files: Sequence[RankFile]) -> dict[Participant, str]:
+def _name_participants(recordings: Sequence[Recording]) -> dict[Participant, str]:
     """Each goes by its rank in the first of the largest meshes that it is in."""
     names: dict[Participant, str] = {}
-    meshes = {file.mesh: file.participants for file in files}
+    meshes = {recording.mesh: recording.participants for recording in recordings}
     for participants in sorted(meshes.values(), key=len, reverse=True):
         for rank, who in enumerate(participants):
             place = f" ({printable(who.host)}, pid {who.pid})" if who.pid else ""
@@ -77,19 +84,19 @@ def _name_participants(files: Sequence[RankFile]) -> dict[Participant, str]:
     return names
 
 
-def _find_gaps(files: Sequence[RankFile]) -> list[str]:
-    absent = {file.mesh: set(range(len(file.participants))) for file in files}
-    for file in files:
-        absent[file.mesh].discard(file.rank)
-    return [
-        f"mesh {mesh} has no file from {name_ranks(sorted(ranks))}"
-        for mesh, ranks in absent.items()
-        if ranks
-    ] + [
-        f"only the first {file.duration / 1e6:.3f} s of {file.path.name} are there: {file.damage}"
-        for file in files
-        if file.damage
-    ]
+def _find_gaps(recordings: Sequence[Recording], complete_from: int) -> Iterator[str]:
+    # A mesh from before then may lack a rank's files because they were dropped.
+    recent = [r for r in recordings if r.epoch + r.shift + r.duration > complete_from]
+    absent = {recording.mesh: set(range(len(recording.participants))) for recording in recent}
+    for recording in recordings:
+        absent.get(recording.mesh, set()).discard(recording.rank)
+    for mesh, ranks in absent.items():
+        if ranks:
+            yield f"mesh {mesh} has no file from {name_ranks(sorted(ranks))}"
+    for recording in recordings:
+        yield from recording.damage.values()
+        if min(recording.parts) and not complete_from:
+            yield f"the files before {recording.parts[min(recording.parts)].name} are missing"
 
 
 class _Timeline:
@@ -109,25 +116,29 @@ class _Timeline:
 
     def add_call(self, call: EndedCall) -> None:
         what = call.definition
-        details: dict[str, object] = {"mesh": call.file.mesh}
-        if what.kind in (MAIL_SEND, MAIL_RECEIVE):
+        details: dict[str, object] = {"mesh": call.recording.mesh}
+        if what.is_mail:
             track = f"mailbox {what.group!r}"
         else:
             track = f"lane {what.lane!r}" if what.lane else "default lane"
-            if what.kind != END:
+            if not what.is_end:
                 details |= {"group": _shown(what.group), "call": call.sequence}
         if call.label is not None:
             details["label"] = _shown(call.label)
         if call.last is not None:
-            details["waited_for"] = self._names[call.file.participants[call.last]]
-        self._add_slice(call.file.participant, track, what.name, call.began, call.ended, details)
+            details["waited_for"] = self._names[call.recording.participants[call.last]]
+        self._add_slice(
+            call.recording.participant, track, what.name, call.began, call.ended, details
+        )
 
-    def add_mesh(self, file: RankFile) -> None:
-        name = f"mesh {file.mesh}: rank {file.rank} of {len(file.participants)}"
-        outcome = file.error or ("unknown" if file.damage else "ended normally")
-        began = file.epoch + file.shift
+    def add_mesh(self, recording: Recording) -> None:
+        name = f"mesh {recording.mesh}: rank {recording.rank} of {len(recording.participants)}"
+        outcome = recording.error or ("ended normally" if recording.left else "unknown")
+        began = recording.epoch + recording.shift
         details: dict[str, object] = {"outcome": printable(outcome)}
-        self._add_slice(file.participant, "meshes", name, began, began + file.duration, details)
+        self._add_slice(
+            recording.participant, "meshes", name, began, began + recording.duration, details
+        )
 
     def finish(self) -> None:
         self._stream.write("\n]}\n")
