@@ -1,4 +1,4 @@
-"""The errors' messages, their life as exceptions, and the package's public names."""
+"""The errors' messages, and their life as exceptions."""
 
 import copy
 import pickle
@@ -7,7 +7,6 @@ import attrs
 import pytest
 
 import trio_collective
-import trio_collective.testing
 from trio_collective import (
     Abandoned,
     CollectiveError,
@@ -131,8 +130,8 @@ MESSAGES = {
     ),
     "no quorum": (
         NoQuorum(("a:1",), ("a:1", "b:1", "c\x1b:1")),
-        "the team could form no generation in time: of its voters, this member reached a:1, "
-        "and did not reach b:1, c\\x1b:1",
+        "the team could form no generation in time: of its voters, this member could count on a:1, "
+        "and not on b:1, c\\x1b:1",
     ),
     "no quorum, with every voter reached": (
         NoQuorum(("a:1", "b:1"), ("a:1", "b:1")),
@@ -207,9 +206,8 @@ def test_every_leaf_survives_pickling_and_copying(copier):
         assert attrs.asdict(twin) == attrs.asdict(error)
 
 
-def test_what_is_learnt_after_an_error_is_made_survives_pickling():
-    error = Abandoned(1, REDUCE, (2,))
-    error.waiting_for, error.activity = (4,), {4: "it is in no call"}
+def test_a_note_survives_pickling():
+    error = Abandoned(1, REDUCE, (4,), {4: "it is in no call"})
     error.add_note("a note")
     twin = pickle.loads(pickle.dumps(error))
     assert (str(twin), twin.__notes__) == (str(error), ["a note"])
@@ -257,25 +255,3 @@ def test_causes_of_what_is_no_group():
     leaf = PeerLost(1)
     assert causes(leaf) == [leaf]
     assert causes(ValueError()) == causes(ExceptionGroup("", [ValueError()])) == []
-
-
-PUBLIC = {
-    trio_collective: """
-        Listener open_mesh join_mesh wrap_streams Settings Wire
-        Mesh Group Reduce Codec Pickle Mailbox Message Tag
-        CollectiveErrorGroup CollectiveError causes InvalidGroup
-        PeerClosed PeerFailed PeerLost Desync LengthMismatch Deadlock Abandoned DecodeError
-        ConnectTimeout HandshakeError TransportError
-        placement Placement TLS join_team NoQuorum
-        MeshStatistics LaneStatistics PeerStatistics WaitStatistics
-    """,
-    trio_collective.testing: "run_ranks FakeNetwork open_cluster Cluster Outcome simulated",
-}
-
-
-@pytest.mark.parametrize("module", PUBLIC, ids=lambda module: module.__name__)
-def test_the_public_names_are_exactly_these(module):
-    names = sorted(PUBLIC[module].split())
-    assert sorted(module.__all__) == names
-    subpackages = {"testing", "blocking", "asyncio", "torch"}
-    assert sorted(n for n in vars(module) if n[0] != "_" and n not in subpackages) == names

@@ -48,6 +48,7 @@ from .engine.interrupts import protected_context
 from .engine.outcome import is_cancelled, lone_error, raise_unchanged, without
 from .errors import (
     Abandoned,
+    Cause,
     CollectiveError,
     CollectiveErrorGroup,
     ConnectTimeout,
@@ -71,7 +72,6 @@ from .opening import join_mesh, open_listening, open_mesh, wrap_streams
 from .settings import TLS, Settings, Wire
 from .tag import END, MAIL_RECEIVE, MAIL_SEND, STOP, Tag, spell
 from .wire import records
-from .wire.control import Cause
 from .wire.limits import MAX_NAME, MAX_RANKS, WireError
 
 __all__ = [

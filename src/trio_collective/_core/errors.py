@@ -1,14 +1,16 @@
 """What ends a mesh, or keeps it from forming. Data is in attributes; text is built on demand."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Self, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Final, Self, TypeVar
 
 import attrs
 
 from .._text import name_ranks, printable
-from .tag import END, Tag, locate, spell
+from .tag import END, MAIL_SEND, Tag, locate, spell
 
 _E = TypeVar("_E", bound="CollectiveError")
+#: The attributes of errors that hold a rank, or a tuple of ranks.
+_RANK_FIELDS: Final = ("rank", "observer", "waiting_for", "missing", "cycle")
 
 
 class InvalidGroup(ValueError):
@@ -19,9 +21,10 @@ class InvalidGroup(ValueError):
 class CollectiveError(Exception):
     """One cause of a mesh's failure. It is raised inside a `CollectiveErrorGroup`."""
 
-    # Set by `situate`: they differ between the ranks that report one cause.
+    # `situate` sets these. They are not sent to peers, since each rank has its own.
     _here: int | None = attrs.field(default=None, init=False, repr=False)
     _places: Mapping[int, tuple[str, int]] = attrs.field(factory=dict, init=False, repr=False)
+    _numbers: Mapping[int, int] | None = attrs.field(default=None, init=False, repr=False)
 
     @property
     def host(self) -> str | None:
@@ -38,6 +41,36 @@ class CollectiveError(Exception):
         """The ranks whose logs or machines to look at. Empty if the error points at none."""
         rank = getattr(self, "rank", None)
         return () if rank is None else (rank,)
+
+    def renumbered(self) -> Self:
+        """A copy in which each rank has the number that people know it by.
+
+        Only the torch backend needs this: there, a mesh serves a part of a larger job.
+
+        :meta private:
+        """
+
+        def number(rank: int) -> int:
+            return (self._numbers or {}).get(rank, rank)
+
+        def convert(value: Any, *, is_rank: bool = False) -> Any:
+            match value:
+                case Tag():
+                    return renumber_call(value, number)
+                case tuple():
+                    return tuple(convert(item, is_rank=is_rank) for item in value)
+                case dict():
+                    return {number(rank): convert(item) for rank, item in value.items()}
+                case int() if is_rank:
+                    return number(value)
+            return value
+
+        fields = [field.name for field in attrs.fields(type(self)) if field.init]
+        values = {f: convert(getattr(self, f), is_rank=f in _RANK_FIELDS) for f in fields}
+        copy = type(self)(**values)
+        copy.__cause__ = self.__cause__
+        places = {number(rank): place for rank, place in self._places.items()}
+        return situate(copy, convert(self._here, is_rank=True), places, numbers={})
 
     def _name(self, rank: int) -> str:
         return name_rank(rank, self._places)
@@ -56,9 +89,19 @@ def name_rank(rank: int, places: Mapping[int, tuple[str, int]]) -> str:
     return f"rank {rank} ({printable(host)}, pid {pid})"
 
 
-def situate(error: _E, here: int, places: Mapping[int, tuple[str, int]]) -> _E:
-    """Tell an error which rank reports it, and where the ranks run."""
-    error._here, error._places = here, places
+def renumber_call(call: Tag, number: Callable[[int], int]) -> Tag:
+    root = None if call.root is None else number(call.root)
+    return attrs.evolve(call, members=tuple(map(number, call.members)), root=root)
+
+
+def situate(
+    error: _E,
+    here: int,
+    places: Mapping[int, tuple[str, int]],
+    numbers: Mapping[int, int] | None = None,
+) -> _E:
+    """Tell an error which rank reports it, where the ranks run, and any other numbers they have."""
+    error._here, error._places, error._numbers = here, places, numbers
     return error
 
 
@@ -143,9 +186,25 @@ class Desync(CollectiveError):
         for rank, calls in sorted(self.recent.items()):
             if calls:
                 lines.append(f"last calls of {self._short_name(rank)}:")
-                lines += [f"  {spell(call)}" for call in calls]
-        lines.append("every member must make the same calls in the same order")
+                lines += [f"  {spell(call)}{' (refused)' * call.refused}" for call in calls]
+        lines += self._skipped_calls()
+        if MAIL_SEND in (ours.kind, theirs.kind):
+            lines.append("the receiver never opened that mailbox; check its name on both ranks")
+        else:
+            lines.append("every member must make the same calls in the same order")
         return "\n".join(lines)
+
+    def _skipped_calls(self) -> list[str]:
+        """Name each refused call that may be what put the two ranks out of step."""
+        met = [tag for tag in (self.expected, self.received) if tag.sequence]
+        return [
+            f"{self._short_name(rank)} skipped {call}: it refused its arguments, "
+            "and a refused call still uses up its place"
+            for rank, calls in sorted(self.recent.items())
+            for call in calls
+            if call.refused
+            and any(locate(call) == locate(tag) and call.sequence >= tag.sequence for tag in met)
+        ]
 
 
 @attrs.define(slots=False)
@@ -209,7 +268,11 @@ class Abandoned(CollectiveError):
             f"waiting for {name_ranks(self.waiting_for)}"
         ]
         lines += _table([(self._name(rank), what) for rank, what in self.activity.items()])
-        lines.append("a call cannot be resumed; to stop a loop cleanly, use request_stop and ticks")
+        # Users of torch, whose meshes have other numbers, could not follow this advice.
+        if self._numbers is None:
+            lines.append(
+                "a call cannot be resumed; to stop a loop cleanly, use request_stop and ticks"
+            )
         return "\n".join(lines)
 
 
@@ -219,6 +282,7 @@ class DecodeError(CollectiveError):
 
     rank: int
     reason: str = ""
+    observer: int | None = None
 
     def __str__(self) -> str:
         sender = self._name(self.rank)
@@ -278,11 +342,27 @@ class NoQuorum(CollectiveError):
 
         unreached = [voter for voter in self.voters if voter not in self.reached]
         return "the team could form no generation in time" + (
-            f": of its voters, this member reached {listed(self.reached)}, "
-            f"and did not reach {listed(unreached)}"
+            f": of its voters, this member could count on {listed(self.reached)}, "
+            f"and not on {listed(unreached)}"
             if unreached
             else f", though this member reached every voter: {listed(self.reached)}"
         )
+
+
+#: The errors that can end a mesh, and that ranks therefore send to each other.
+Cause = (
+    Abandoned
+    | ConnectTimeout
+    | Deadlock
+    | DecodeError
+    | Desync
+    | HandshakeError
+    | LengthMismatch
+    | PeerClosed
+    | PeerFailed
+    | PeerLost
+    | TransportError
+)
 
 
 class CollectiveErrorGroup(ExceptionGroup[CollectiveError]):

@@ -4,7 +4,7 @@ import pytest
 import trio
 import trio.testing
 
-from trio_collective import Abandoned, Message, PeerClosed, Settings, causes
+from trio_collective import Abandoned, Desync, Message, PeerClosed, Settings, causes
 
 from ..transports import KiB, MiB, cause, pattern
 
@@ -203,8 +203,36 @@ def test_sending_beyond_the_window_to_a_finished_rank_is_peer_closed(transport):
 @pytest.mark.front_ends
 def test_mail_left_unread_is_logged_and_no_failure(transport, warnings_logged):
     async def body(mesh):
+        results = mesh.mailbox("results")
         for _ in range(3 if mesh.rank == 0 else 0):
-            await mesh.mailbox("results").send(None, to=1)
+            await results.send(None, to=1)
 
     transport.run(2, body)
     assert warnings_logged() == ["rank 1 left 3 unread in mailbox 'results'"]
+
+
+@pytest.mark.front_ends
+def test_mail_to_a_mailbox_that_its_receiver_never_opened_fails_the_end(transport):
+    async def body(mesh):
+        mailbox = mesh.mailbox("job" if mesh.rank == 1 else "jobs")
+        for number in range(5 if mesh.rank == 0 else 0):
+            await mailbox.send(number, to=1)
+
+    for result in transport.outcomes(3, body):
+        error = cause(result, Desync)
+        assert {error.rank, error.observer} == {0, 1}
+        assert "mailbox.send() on mailbox 'jobs'" in str(error)
+        assert "the receiver never opened that mailbox" in str(error)
+
+
+@pytest.mark.parametrize("stopper", range(3))
+def test_after_a_stop_such_mail_is_only_logged(virtual, warnings_logged, stopper):
+    async def body(mesh):
+        if mesh.rank == 0:
+            await mesh.mailbox("jobs").send(None, to=1)
+        if mesh.rank == stopper:
+            await trio.sleep(5)
+            mesh.request_stop()
+
+    virtual.run(3, body)
+    assert warnings_logged() == ["rank 1 left 1 unread in mailbox 'jobs'"]

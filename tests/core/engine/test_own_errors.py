@@ -12,12 +12,12 @@ from trio_collective import Abandoned, Desync, PeerClosed, PeerFailed, causes
 from trio_collective._core.engine import (
     blame,
     inquiry,
+    names,
     native,
     outcome,
     peer,
     scope,
     session,
-    state,
     writer,
 )
 from trio_collective._core.wire import base
@@ -205,14 +205,14 @@ def test_an_error_at_any_step_of_ending_hangs_nobody_and_blames_no_peer(
 
 
 def test_an_error_in_the_very_step_of_failing_fails_the_mesh_for_that(monkeypatch):
-    errors, situate = [Planted], state.situate
+    errors, situate = [Planted], names.situate
 
     def situate_badly(*args):
         if errors:
             raise errors.pop()
         return situate(*args)
 
-    monkeypatch.setattr(state, "situate", situate_badly)
+    monkeypatch.setattr(names, "situate", situate_badly)
     own, other = Fake().outcomes(2, raises)
     assert type(own) is KeyError
     assert cause(other, PeerFailed).rank == 0

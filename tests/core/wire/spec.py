@@ -23,7 +23,7 @@ def tag(kind="barrier", group=0, sequence=1, **fields):
     return record("Tag", kind=kind, group=group, sequence=sequence, **fields)
 
 
-def greeting(version=2, has_secret=False, nonce=bytes(32)):
+def greeting(version=3, has_secret=False, nonce=bytes(32)):
     return b"TRCO" + struct.pack("<HBB", version, has_secret, 0) + nonce
 
 

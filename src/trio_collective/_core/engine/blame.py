@@ -1,29 +1,38 @@
-"""Who is at fault when a connection ends or a notice comes, and telling the other ranks."""
+"""Decides who is at fault when a connection ends or a notice comes, and tells the other ranks.
+
+When one rank fails, the others soon close their connections too, and each could be mistaken for
+the cause. So a failing rank sends every peer a notice of the first cause before it closes, and a
+rank whose connection just ends is only a suspect until the other links have been read.
+
+Some causes are incomplete when they are found. Only other ranks know who really stayed away from
+an abandoned call, or what they last did before a desync. This rank asks them briefly, and then has
+the state replace the cause with a fuller one. An error that has been made is never changed.
+"""
 
 from typing import Final
 
+import attrs
 import trio
 
-from ..errors import Abandoned, ConnectTimeout, Desync, PeerClosed, PeerFailed
-from ..wire.control import Cause, Failure
+from ..errors import Abandoned, Cause, ConnectTimeout, Deadlock, Desync, PeerClosed, PeerFailed
+from ..wire.control import Failure
 from ..wire.limits import MAX_RANKS, WireError
-from .inquiry import Inquirer, summarise
+from .inquiry import PATIENCE, Inquirer, needs_every_member, summarise
 from .mismatch import from_own_side
 from .peer import Peer, Peers
 from .state import State
 from .waits import Waits
 
-#: Seconds, beyond two round trips, by which asking the other ranks may delay the notice.
-_PATIENCE: Final = 0.25
-#: Seconds in which the body may yet raise the error for which one of its calls was cancelled.
-UNWINDING: Final = 1.0
-#: Bound the reading of what has already arrived, before a closed connection is blamed.
+#: These bound the reading of what has already arrived, before a closed connection is blamed.
 _READING_ROUNDS, _TURNS_PER_READ = 64, 6
 _CALLS_SHOWN: Final = 8
+#: A deadlock of more ranks than this is reported only by its finder, and the others refer to that
+#: rank. If each of n ranks sent n calls to n peers, the work would grow with the cube.
+_LONGEST_CYCLE_PASSED_ON: Final = 8
 
 
 async def blame_suspects(state: State, peers: Peers) -> None:
-    """Fail for the connections that ended, unless what the others hold gives an earlier cause.
+    """Fail for the connections that ended, unless another link holds a notice of an earlier cause.
 
     A stream cannot say whether it holds anything, so the receive tasks run until they find no more.
     """
@@ -41,8 +50,8 @@ async def blame_suspects(state: State, peers: Peers) -> None:
 def retell(cause: Cause, finder: int, peers: Peers, waits: Waits) -> Cause:
     """Turn another rank's account around, if this rank is on the other side of it.
 
-    Otherwise a rank at one end of a broken link would report itself as gone, and a rank that
-    strayed, should it notice first, would get an innocent one blamed.
+    Otherwise a rank at one end of a broken link would report itself as gone. And if the rank that
+    made the wrong call were the first to notice, everyone would blame an innocent rank.
     """
     if finder == peers.rank or not 0 <= finder < peers.size:
         return cause
@@ -57,62 +66,71 @@ def retell(cause: Cause, finder: int, peers: Peers, waits: Waits) -> Cause:
 
 
 class Blame:
-    """Owns the failure notices, those heard and the one that this rank sends."""
+    """Holds the failure notices that this rank has heard, and sends its own."""
 
     def __init__(self, state: State, peers: Peers, waits: Waits, inquirer: Inquirer) -> None:
         self._state, self._peers, self._waits, self._inquirer = state, peers, waits, inquirer
         self._notices: dict[int, Failure] = {}
-        #: Who found the failure, if it is another rank's news and needs no more explaining.
+        #: The rank that found the failure, if this rank has only heard of it.
         self._finder: int | None = None
 
     def on_notice(self, peer: Peer, notice: Failure) -> None:
-        if not 0 < len(notice.causes) <= MAX_RANKS:
+        refers_to_finder = notice.finder in self._peers or notice.finder == self._state.rank
+        if not (notice.causes or refers_to_finder) or len(notice.causes) > MAX_RANKS:
             raise WireError(f"a failure notice with no cause, or more than {MAX_RANKS}")
         peer.signed_off = True
-        self._notices[peer.rank] = Failure(notice.causes[:1], notice.recent[-_CALLS_SHOWN:])
-        if not self._state.decided.is_set():
+        recent = notice.recent[-_CALLS_SHOWN:]
+        self._notices[peer.rank] = Failure(notice.causes[:1], recent, notice.finder)
+        if notice.causes and not self._state.decided.is_set():
             finder = peer.rank if notice.finder is None else notice.finder
             causes = [retell(cause, finder, self._peers, self._waits) for cause in notice.causes]
             self._finder = finder if causes == list(notice.causes) else self._state.rank
             self._state.fail(*causes)
 
+    def referred_to(self, peer: Peer) -> int | None:
+        """The rank whose notice to wait for, if `peer` has failed without giving the cause."""
+        notice = self._notices.get(peer.rank)
+        return notice.finder if notice is not None and not notice.causes else None
+
     async def explain(self) -> None:
         """Complete this rank's own finding with what only other ranks know."""
         state, cause = self._state, self._state.causes[0]
         if cause is state.abandoned:
-            await self._explain_abandoned(cause)
+            state.replace_cause(cause, await self._with_absent_ranks(cause))
         elif type(cause) is Desync and self._finder is None:
-            await self._explain_desync(cause)
+            state.replace_cause(cause, await self._with_peers_calls(cause))
         elif not state.entered.is_set():
             # Connecting may yet hand over a connection, which should be told too.
-            with trio.move_on_after(_PATIENCE):
+            with trio.move_on_after(PATIENCE):
                 await state.body_ended.wait()
 
     def announce(self) -> None:
-        recent = summarise(self._waits.recent_calls())
-        self._peers.tell_all(Failure(self._state.causes, recent, self._finder))
+        causes, first = self._state.causes, self._state.causes[0]
+        is_long = isinstance(first, Deadlock) and len(first.cycle) > _LONGEST_CYCLE_PASSED_ON
+        if is_long and self._finder is not None:
+            causes = ()
+        self._peers.tell_all(Failure(causes, summarise(self._waits.recent_calls()), self._finder))
 
-    async def _explain_abandoned(self, cause: Abandoned) -> None:
-        relayed = self._state.abandoned_relayed
-        absent = await self._inquirer.find_absent(
-            cause.call, list(cause.waiting_for), relayed=relayed, patience=_PATIENCE
-        )
-        # Ranks share deadlines. One that was quicker to ask has made the others leave.
-        for notice in self._notices.values():
-            told = notice.causes[0]
+    async def _with_absent_ranks(self, cause: Abandoned) -> Abandoned:
+        absent = await self._inquirer.find_absent(cause.call, list(cause.waiting_for), PATIENCE)
+        # Ranks often share a deadline. One that asked sooner has made the others leave the call,
+        # so its account is better than the answers that this rank got.
+        for told in (first for notice in self._notices.values() for first in notice.causes):
             if isinstance(told, Abandoned) and told.call == cause.call:
-                if relayed:
-                    absent = dict.fromkeys(told.waiting_for, "")
-                    absent.pop(self._state.rank, None)
+                if needs_every_member(cause.call):
+                    absent = {rank: "" for rank in told.waiting_for if rank != self._state.rank}
                 absent = {rank: told.activity.get(rank, what) for rank, what in absent.items()}
                 break
-        cause.waiting_for = tuple(absent) or cause.waiting_for
-        cause.activity = {rank: what for rank, what in absent.items() if what}
+        activity = {rank: what for rank, what in absent.items() if what}
+        return Abandoned(cause.rank, cause.call, tuple(absent) or cause.waiting_for, activity)
 
-    async def _explain_desync(self, cause: Desync) -> None:
-        answers = await self._inquirer.ask([cause.rank], cause.received, _PATIENCE)
+    async def _with_peers_calls(self, cause: Desync) -> Desync:
+        answers = await self._inquirer.ask([cause.rank], cause.received, PATIENCE)
         if answer := answers.get(cause.rank):
             in_progress = tuple(tag for tag in answer.waiting_in if tag.sequence)
-            cause.recent[cause.rank] = summarise((answer.recent + in_progress)[-_CALLS_SHOWN:])
+            calls = (answer.recent + in_progress)[-_CALLS_SHOWN:]
         elif cause.rank in self._notices:
-            cause.recent[cause.rank] = summarise(self._notices[cause.rank].recent)
+            calls = self._notices[cause.rank].recent
+        else:
+            return cause
+        return attrs.evolve(cause, recent={**cause.recent, cause.rank: summarise(calls)})

@@ -1,17 +1,21 @@
-"""What the test harness sets, per rank, to run many ranks in one process."""
+"""What the tests' kit uses to run many ranks in one process, and to see when they are stuck."""
 
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Protocol
 
 import trio
 
+from .timers import RoutineTimer
+
+__all__ = ["Observed", "RoutineTimer", "identity", "observer", "whereabouts"]
+
 
 class Observed(Protocol):
-    """A mesh as the harness sees it, from before it connects."""
+    """A mesh as the tests' kit sees it, from before it connects."""
 
     @property
     def entered(self) -> trio.Event:
@@ -21,11 +25,14 @@ class Observed(Protocol):
     def closed(self) -> bool:
         """Whether the mesh has failed, or its body has ended."""
 
+    @property
+    def places(self) -> Mapping[int, tuple[str, int]]:
+        """The host name and process id of each rank that is known so far."""
+
     def describe(self) -> str:
         """Say in one line what this rank is waiting in, or last did."""
 
-    def stall_timer_paused(self) -> AbstractContextManager[None]:
-        """Hide from the run loop, for a moment, a timer that can only log a warning."""
+    def stall_timer_paused(self) -> AbstractContextManager[None]: ...
 
 
 #: Called with each mesh that is opened in this context.

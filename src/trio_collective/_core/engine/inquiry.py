@@ -7,12 +7,15 @@ from typing import Final
 import attrs
 import trio
 
-from ..tag import END, Tag, spell
+from ..tag import END, Tag
 from ..wire.control import Inquiry, Status
 from ..wire.native import DEFAULT_LANE, LANE
+from .names import RankNames
 from .peer import Peer, Peers
 from .waits import Waits
 
+#: Seconds, beyond two round trips, by which asking the other ranks may delay a failure.
+PATIENCE: Final = 0.25
 _WAITS_TOLD: Final = 6
 _ACTIVITY_LENGTH: Final = 600
 #: A round trip that seems longer says more about a busy peer than about the network.
@@ -23,8 +26,16 @@ def two_round_trips(peers: Iterable[Peer]) -> float:
     return 2 * min(max((peer.round_trip for peer in peers), default=0), _LONGEST_ROUND_TRIP)
 
 
+def needs_every_member(call: Tag) -> bool:
+    """Whether any member can hold up a call, even one that this rank is not waiting for.
+
+    In a collective with no root, the rank that this one waits for may only be passing data on.
+    """
+    return call.root is None and bool(call.members)
+
+
 def summarise(tags: Iterable[Tag]) -> tuple[Tag, ...]:
-    """Leave out the members, which can be many."""
+    """Shorten tags for sending, by leaving out their members, who can be many."""
     return tuple(attrs.evolve(tag, members=()) for tag in tags)
 
 
@@ -36,8 +47,8 @@ class _Question:
 
 
 class Inquirer:
-    def __init__(self, peers: Peers, waits: Waits) -> None:
-        self._peers, self._waits = peers, waits
+    def __init__(self, peers: Peers, waits: Waits, names: RankNames) -> None:
+        self._peers, self._waits, self._names = peers, waits, names
         self._serials = itertools.count(1)
         self._open: list[_Question] = []
 
@@ -82,16 +93,14 @@ class Inquirer:
                 question.answers[peer.rank] = status
         self._peers.changed()
 
-    async def find_absent(
-        self, tag: Tag, awaited: list[int], *, relayed: bool, patience: float
-    ) -> dict[int, str]:
+    async def find_absent(self, tag: Tag, awaited: list[int], patience: float) -> dict[int, str]:
         """Return the ranks that hold up a call, each with what it is doing."""
-        # In a relayed call the ranks awaited may themselves be waiting, for any member.
-        asked = [rank for rank in tag.members if rank in self._peers] if relayed else awaited
-        answers = await self.ask(asked, tag, patience)
-        absent = awaited
-        if relayed:
-            absent = sorted(r for r in asked if self._stays_away(r, answers, tag)) or awaited
+        if needs_every_member(tag):
+            others = sorted(rank for rank in tag.members if rank in self._peers)
+            answers = await self.ask(others, tag, patience)
+            absent = [rank for rank in others if self._stays_away(rank, answers, tag)] or awaited
+        else:
+            answers, absent = await self.ask(awaited, tag, patience), awaited
         return {rank: self._activity(rank, answers)[:_ACTIVITY_LENGTH] for rank in absent}
 
     def _stays_away(self, rank: int, answers: Mapping[int, Status], tag: Tag) -> bool:
@@ -110,9 +119,11 @@ class Inquirer:
         status = answers[rank]
         if any(tag.kind == END for tag in status.waiting_in):
             return "it has finished"
-        doing = [f"it is in {spell(tag)}" for tag in status.waiting_in] or ["it is in no call"]
+        doing = [f"it is in {self._names.call(tag)}" for tag in status.waiting_in] or [
+            "it is in no call"
+        ]
         if status.recent:
-            doing.append(f"its last was {spell(status.recent[-1])}")
+            doing.append(f"its last was {self._names.call(status.recent[-1])}")
         elif not status.waiting_in:
             doing.append("it has made none yet")
         return "; ".join(doing)

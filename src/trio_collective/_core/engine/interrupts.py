@@ -1,4 +1,4 @@
-"""Context managers that neither Ctrl-C nor the body's exception can leave half-way out."""
+"""Building blocks for an `async with` that survives Ctrl-C, and passes exceptions on unchanged."""
 
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -6,7 +6,10 @@ from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import NoReturn, ParamSpec, TypeVar, cast
 
+import trio
 from trio.lowlevel import enable_ki_protection
+
+from .outcome import raise_unchanged, without
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,10 +61,42 @@ class _Protected(AbstractAsyncContextManager[T]):
             # Python wraps these two in a RuntimeError when they leave a generator.
             wrapped = isinstance(error, StopIteration | StopAsyncIteration)
             if error is not None and (raised is error or (wrapped and raised.__cause__ is error)):
-                # As it was raised, without the generator's frames.
+                # Let it go on as it was raised, without the generator's frames.
                 BaseException.with_traceback(error, traceback)
                 return False
             if isinstance(raised, StopAsyncIteration):
                 return error is not None
             raise
         raise RuntimeError("the generator yielded twice")
+
+
+@protected_context
+@enable_ki_protection
+async def open_block_nursery() -> AsyncIterator[trio.Nursery]:
+    """A nursery that wraps errors in a group only if there are several.
+
+    Put a user's block inside it, and that block's exception comes out as itself.
+    """
+    errors: list[BaseException] = []
+    try:
+        async with trio.open_nursery() as nursery:
+            try:
+                yield nursery
+            except BaseException as error:
+                if without(error, trio.Cancelled) is not error:
+                    raise
+                # The nursery would rebuild a group that passed through it, so hold the error here.
+                errors.append(error)
+                nursery.cancel_scope.cancel()
+    except BaseExceptionGroup as group:
+        rest = without(group, trio.Cancelled)
+        if isinstance(rest, BaseExceptionGroup):
+            errors += rest.exceptions
+        elif not errors:
+            # An error would go before a cancellation, which is delivered again.
+            errors.append(group.exceptions[0])
+    try:
+        if errors:
+            raise_unchanged(BaseExceptionGroup("", errors) if len(errors) > 1 else errors[0])
+    finally:
+        errors.clear()

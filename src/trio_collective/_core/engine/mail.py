@@ -94,7 +94,7 @@ class MailEnd:
                 return
             if outgoing.started and not outgoing.in_last_piece:
                 cause = Abandoned(self._own.rank, wait.tag, (channel.rank,))
-                self._state.abandon(cause, relayed=False)
+                self._state.abandon(cause)
             raise
         finally:
             channel.waited += self._waits.now() - wait.began

@@ -1,15 +1,21 @@
-"""The native wire's session: its control messages, and beginning and ending together."""
+"""The native wire's session: its control messages, and beginning and ending together.
+
+A body starts once every rank has said `Ready`. Ending takes two rounds. A rank whose body has ended
+says `Finished`, after which it sends no more data. Once it has heard that from everyone, it has all
+that was ever sent to it, and can check that nothing is left over. If so it says `Goodbye`, and its
+block ends normally when every peer has said that too.
+"""
 
 import contextlib
 from typing import Final, assert_never
 
 import trio
 
-from ..errors import ConnectTimeout, PeerClosed, TransportError
+from ..errors import Cause, ConnectTimeout, Desync, PeerClosed, TransportError
 from ..settings import Settings
-from ..tag import END, Tag
+from ..tag import END, MAIL_SEND, Tag
 from ..wire import control
-from ..wire.control import Cause, Control
+from ..wire.control import Control
 from ..wire.limits import WireError
 from ..wire.native import NativeFormat
 from .blame import Blame
@@ -19,11 +25,12 @@ from .deadlock import DeadlockFinder
 from .inquiry import Inquirer, two_round_trips
 from .mismatch import explain_mismatch
 from .peer import Peer, Peers
-from .session import Session
+from .session import GRACE, Session
 from .state import State
 from .waits import SimpleWait, Waits
 
 _END: Final = Tag(END, 0, 0)
+#: Seconds to wait for a notice of the cause, when a peer hangs up before the mesh has formed.
 _NOTICE_WHILE_FORMING: Final = 0.5
 
 
@@ -33,9 +40,9 @@ class NativeSession(Session):
     def __init__(self, settings: Settings, state: State, waits: Waits, peers: Peers) -> None:
         super().__init__(settings, state, waits, peers)
         self.relay_limit = settings.max_payload
-        self._inquirer = Inquirer(peers, waits)
+        self._inquirer = Inquirer(peers, waits, state.names)
         self._blame = Blame(state, peers, waits, self._inquirer)
-        self._deadlocks = DeadlockFinder(state, peers.size)
+        self._deadlocks = DeadlockFinder(state, peers, waits)
         #: Whether the peers have been told that the body has ended normally.
         self._finished = False
         self._departing: set[int] = set()
@@ -75,7 +82,9 @@ class NativeSession(Session):
             case control.Status():
                 self._inquirer.on_status(peer, message)
             case control.Probe():
-                self._deadlocks.on_probe(peer.channel(message.route), message)
+                return self._deadlocks.on_probe(peer.channel(message.route), message)
+            case control.CycleFound(route):
+                return self._deadlocks.on_cycle_found(self._waits.route(route))
             case control.Finished():
                 self._on_finished(peer)
             case control.Departure():
@@ -100,24 +109,32 @@ class NativeSession(Session):
 
     async def on_ended(self, peer: Peer, cause: PeerClosed | TransportError) -> None:
         if peer.rank in self._departing:
-            await self._see_off(peer)
+            await self._let_depart(peer)
         elif not peer.signed_off:
             await self.suspect(cause)
+        elif (finder := self._blame.referred_to(peer)) is not None:
+            await self._wait_for_notice(GRACE)
+            await self.suspect(PeerClosed(finder))
 
     async def _await_late_notice(self, cause: PeerClosed | TransportError) -> None:
         peer = self.peers.get(-1 if cause.rank is None else cause.rank)
         if peer is not None and not peer.ready and not peer.lost:
             # A rank that hears of a failure in mid-handshake hangs up without passing it on.
-            with trio.move_on_after(_NOTICE_WHILE_FORMING + two_round_trips(self.peers.values())):
+            await self._wait_for_notice(_NOTICE_WHILE_FORMING)
+
+    async def _wait_for_notice(self, seconds: float) -> None:
+        if not self._state.decided.is_set():
+            with trio.move_on_after(seconds + two_round_trips(self.peers.values())):
                 await self._state.decided.wait()
 
     def probe(self, call: Call) -> None:
         self._deadlocks.probe(call)
 
-    async def find_absent(
-        self, tag: Tag, awaited: list[int], *, relayed: bool, patience: float
-    ) -> dict[int, str]:
-        return await self._inquirer.find_absent(tag, awaited, relayed=relayed, patience=patience)
+    def keep_open(self, peer: Peer) -> None:
+        peer.tell(control.Pong())
+
+    async def find_absent(self, tag: Tag, awaited: list[int], patience: float) -> dict[int, str]:
+        return await self._inquirer.find_absent(tag, awaited, patience)
 
     async def begin(self) -> None:
         self.peers.tell_all(control.Ready())
@@ -131,7 +148,8 @@ class NativeSession(Session):
         peers = self.peers
         with self._waits.during(SimpleWait(_END, self._yet_to_end, self._waits.now(), quiet=False)):
             for channel in self._channels():
-                # So that a sender which then finds itself without credit really has none to come.
+                # Return all credit first. A sender that is still short of it once it has heard
+                # `Finished` then knows that no more will come, and fails instead of hanging.
                 channel.report()
             self._finished = True
             if self.departs:
@@ -140,10 +158,16 @@ class NativeSession(Session):
             peers.tell_all(control.Finished())
             await peers.wait_until_each(lambda peer: peer.finished)
 
-            # Only now, so that a rank whose call needs this one gets to say so.
+            # This check comes late so that a rank whose call still needs this one can fail first,
+            # since its error names that call.
+            stopped = self.stop.requested
             for channel in self._channels():
                 if channel.ready and not channel.route.is_mailbox:
                     return self._fail_for_leftover(channel)
+                # A stop may come before a rank has got as far as opening its mailboxes.
+                if channel.ready and channel.route not in self.mailboxes and not stopped:
+                    sent = Tag(MAIL_SEND, channel.route.name, 0)
+                    return self._state.fail(Desync(channel.rank, _END, sent, self._state.rank))
             if self._state.failure is None:
                 peers.tell_all(control.Goodbye())
                 await peers.wait_until_each(lambda peer: peer.signed_off and peer.writer.flushed)
@@ -167,7 +191,6 @@ class NativeSession(Session):
         found = (channel, signature, sequence)
         self._state.fail(explain_mismatch(self.wire, self._state.rank, self._waits, ours, *found))
 
-    @trio.lowlevel.enable_ki_protection
     async def _ask_about_failure(self) -> None:
         await self._blame.explain()
 

@@ -1,7 +1,14 @@
-"""The mesh as a nursery: what runs in it, and how it is wound down."""
+"""The mesh as a nursery: what runs in it, and how it is wound down.
+
+`open_engine` opens the nursery, and runs the user's block in it under one cancel scope, which a
+failure cancels. Beside the block run a receive task and a writer task for each peer, the watchdog's
+tasks, and a task that winds the mesh down. These are shielded from that cancellation, because they
+must still tell the peers why this rank is leaving. They are cancelled once that is done, which
+takes a second or two at most.
+"""
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 
@@ -10,11 +17,11 @@ import trio
 from ..errors import PeerFailed
 from ..settings import Settings
 from .engine import Engine
+from .handle import MeshHandle
 from .hooks import observer
 from .interrupts import protected_context
 from .outcome import (
     conclude,
-    is_cancelled,
     lone_error,
     outcome,
     own_failure,
@@ -31,15 +38,29 @@ Connect = Callable[[Engine], Awaitable[None]]
 @protected_context
 @trio.lowlevel.enable_ki_protection
 async def open_engine(
-    rank: int, size: int, settings: Settings, connect: Connect
+    rank: int,
+    size: int,
+    settings: Settings,
+    connect: Connect,
+    *,
+    numbers: Sequence[int] | None = None,
+    departs: bool = False,
 ) -> AsyncIterator[Engine]:
+    """Run a mesh for as long as the block lasts.
+
+    Args:
+        numbers: The number by which messages name each rank, if that is not the rank itself.
+        departs: Whether a block that ends normally closes without waiting for the other ranks.
+            They go on, and only a call that needs this rank fails.
+    """
     # Errors are held here, and raised outside the nursery, which would wrap them in a group.
     raised: BaseException | None = None
     escaped: BaseException | None = None
     mesh = None
     try:
         async with trio.open_nursery() as nursery:
-            mesh = _Running(rank, size, settings, nursery)
+            mesh = _Running(rank, size, settings, numbers, nursery)
+            mesh.engine.session.departs = departs
             try:
                 with mesh.engine.state.scope:
                     try:
@@ -51,12 +72,12 @@ async def open_engine(
                         raise
             except BaseException as error:
                 escaped = error
-            # The scope rebuilds a group even when it takes nothing out of it.
-            if raised is not None and without(raised, is_cancelled) is raised:
+            # The scope rebuilds a group even if it takes nothing out of it, so restore that.
+            if raised is not None and without(raised, trio.Cancelled) is raised:
                 escaped = raised
             await mesh.stop(escaped)
     except BaseExceptionGroup as group:
-        # A KeyboardInterrupt that came while the nursery was closing.
+        # This is a KeyboardInterrupt that came while the nursery was closing.
         escaped = lone_error(group)
     finally:
         if mesh is not None:
@@ -82,28 +103,35 @@ class _Running:
       rank's own fault, unless that is decided already, and the next step is still taken.
     """
 
-    def __init__(self, rank: int, size: int, settings: Settings, nursery: trio.Nursery) -> None:
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        settings: Settings,
+        numbers: Sequence[int] | None,
+        nursery: trio.Nursery,
+    ) -> None:
         self._nursery = nursery
         self._scopes: list[trio.CancelScope] = []
         self._drained = trio.Event()
-        self.engine = engine = Engine(rank, size, settings, self._spawn)
-        self._watchdog = Watchdog(engine.state, engine.waits, engine.session, engine.places)
+        self.engine = engine = Engine(rank, size, settings, self._spawn, numbers)
+        self._watchdog = Watchdog(engine.state, engine.waits, engine.session)
         self._spawn("wind down", self._wind_down)
 
     @contextmanager
     def contained(self) -> Iterator[None]:
-        state = self.engine.state
+        state, number = self.engine.state, self.engine.names.number(self.engine.rank)
         try:
             yield
         except Exception as error:
             if state.decided.is_set():
-                logger.error("rank %d met an error while its mesh ended", state.rank, exc_info=True)
+                logger.error("rank %d met an error while its mesh ended", number, exc_info=True)
                 return
             cause = PeerFailed(state.rank, None, type(error).__name__)
             try:
                 cause = own_failure(state.rank, error)
             except Exception:
-                logger.error("rank %d cannot describe its own error", state.rank, exc_info=True)
+                logger.error("rank %d cannot describe its own error", number, exc_info=True)
             cause.__cause__ = error
             state.fail(cause)
 
@@ -120,8 +148,9 @@ class _Running:
         engine, watchdog = self.engine, self._watchdog
         state, alarm, settings = engine.state, engine.waits.alarm, engine.settings
         self._spawn("watchdog", watchdog.watch_waits)
+        self._spawn("keep links open", watchdog.keep_links_open)
         if (observe := observer.get()) is not None:
-            observe(engine)
+            observe(MeshHandle(engine))
         alarm.ring_by(engine.waits.now() + settings.stall_warning)
         try:
             await connect(engine)
@@ -152,6 +181,7 @@ class _Running:
                     session.announce_failure()
             await session.drain()
         finally:
+            state.explained.set()
             self._drained.set()
 
     async def stop(self, escaped: BaseException | None) -> None:
@@ -173,6 +203,6 @@ class _Running:
         with self.contained():
             async with AsyncExitStack() as stack:
                 stack.callback(self.engine.session.discard_unread)
-                stack.callback(self.engine.neighbourhood.close)
+                stack.callback(self.engine.linker.close)
                 for peer in reversed(self.engine.peers.values()):
                     stack.push_async_callback(peer.link.aclose, lost=peer.lost)

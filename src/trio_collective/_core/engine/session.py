@@ -1,6 +1,9 @@
 """What ranks say to each other besides calls: how a mesh begins, ends and fails.
 
-`Session` has what every wire shares. It and its two subclasses are all that know which is spoken.
+The two wires differ here. The native wire has control messages, and `NativeSession` uses them to
+begin and end together and to explain a failure. The Rust crate's wire has none, so in a
+`BareSession` a rank simply closes. `Session` has what they share, and its empty methods are the
+steps that only the native wire takes. Nothing else in the engine knows which wire is spoken.
 """
 
 import logging
@@ -9,9 +12,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Final
 
+import attrs
 import trio
 
 from ..errors import (
+    Cause,
     ConnectTimeout,
     Desync,
     InvalidGroup,
@@ -23,40 +28,42 @@ from ..links.base import Pause
 from ..settings import Settings
 from ..tag import Tag
 from ..wire.base import Format
-from ..wire.control import Cause, Control, Stop
+from ..wire.control import Control, Stop
 from ..wire.ts import TsFormat, unsupported
-from .blame import UNWINDING, blame_suspects
+from .blame import blame_suspects
 from .call import Call
 from .channel import Channel, Inbox, UncreditedChannel
 from .inquiry import summarise
 from .peer import OTHER_DIRECTION, Peer, Peers
 from .state import Phase, State
 from .stop import StopRequest
-from .waits import Waits
+from .waits import Route, Waits
 
 logger: Final = logging.getLogger("trio_collective")
-# Otherwise the logging module would print our warnings itself.
-logger.addHandler(logging.NullHandler())
 
 #: Seconds for which connections stay open so that what was sent last can arrive.
 GRACE: Final = 1.0
+#: Seconds between checks of whether it has, since no event says so.
 _DELIVERY_CHECK: Final = 0.02
+#: Seconds in which the body may yet raise the error for which one of its calls was cancelled.
+_UNWINDING: Final = 1.0
 
 
 class Session(ABC):
     wire: Format
-    #: The most that a member may pass on for others. Every rank finds the same.
+    #: The most bytes that a member may pass on for others: the least `max_payload` of any rank.
     relay_limit: int
 
     def __init__(self, settings: Settings, state: State, waits: Waits, peers: Peers) -> None:
         self._state, self._waits, self.peers = state, waits, peers
         self._window, self.max_payload = settings.window, settings.max_payload
         self.stop = StopRequest(state, waits, lambda: peers.tell_all(Stop()))
-        #: Mail from this rank to itself.
-        self.own_inboxes: list[Inbox] = []
+        #: The mailboxes that this rank has opened, each with the mail that it sent to itself.
+        self.mailboxes: dict[Route, Inbox] = {}
         #: While connecting: the error that there would be if time ran out now.
         self.overdue: Callable[[], ConnectTimeout] = lambda: ConnectTimeout(peers.unconnected())
-        #: Whether a normal end of the body closes without waiting for the other ranks.
+        #: Whether a normal end of the body closes without waiting for the other ranks, as it
+        #: always does on the crate's wire. torch needs this, since it ends groups in any order.
         self.departs = False
 
     # What the wire can carry
@@ -91,6 +98,7 @@ class Session(ABC):
         """Judge a connection that has ended."""
 
     async def suspect(self, cause: PeerClosed | TransportError) -> None:
+        """Fail for a connection that has ended, unless an earlier cause turns up."""
         first = not self._state.suspects
         self._state.suspect(cause)
         if first:
@@ -100,8 +108,8 @@ class Session(ABC):
     async def _await_late_notice(self, cause: PeerClosed | TransportError) -> None:  # noqa: B027
         pass
 
-    async def _see_off(self, peer: Peer) -> None:
-        """Fail only the calls that need a rank which has finished and closed."""
+    async def _let_depart(self, peer: Peer) -> None:
+        """Go on without a rank that has finished and closed. Only a call that needs it fails."""
         peer.writer.finish()
         # It may have finished because it has our frame, whose send has yet to return.
         with trio.move_on_after(OTHER_DIRECTION):
@@ -114,9 +122,10 @@ class Session(ABC):
     def probe(self, call: Call) -> None:  # noqa: B027
         """Look for a deadlock that a call which stands still is part of."""
 
-    async def find_absent(
-        self, tag: Tag, awaited: list[int], *, relayed: bool, patience: float
-    ) -> dict[int, str]:
+    def keep_open(self, peer: Peer) -> None:  # noqa: B027
+        """Send a few bytes that mean nothing, if the wire has a way to."""
+
+    async def find_absent(self, tag: Tag, awaited: list[int], patience: float) -> dict[int, str]:
         """Return the ranks that hold up a call, each with what it is doing, if that is known."""
         return dict.fromkeys(awaited, "")
 
@@ -134,7 +143,7 @@ class Session(ABC):
         self.stop.pass_on()
         state.begin_ending()
         while state.phase is Phase.ENDING and any(self._waits):
-            # Calls in tasks from outside the block. They never sleep again, so this is brief.
+            # Tasks from outside the block are still in calls. Those end without sleeping again.
             await trio.lowlevel.cancel_shielded_checkpoint()
         if state.phase is Phase.ENDING:
             await self._agree_to_end()
@@ -148,25 +157,34 @@ class Session(ABC):
         state = self._state
         if type(cause := state.causes[0]) is Desync and cause.observer == state.rank:
             # The call that met the mismatch has by now joined the recent ones.
-            cause.recent[state.rank] = summarise(self._waits.recent_calls())
+            recent = {**cause.recent, state.rank: summarise(self._waits.recent_calls())}
+            state.replace_cause(cause, attrs.evolve(cause, recent=recent))
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._ask_about_failure)
+            nursery.start_soon(self._ask_then_signal)
             if state.phase is Phase.ABANDONED:
-                with trio.move_on_after(UNWINDING):
+                with trio.move_on_after(_UNWINDING):
                     await state.body_ended.wait()
                 state.fail_abandoned()
-            if state.causes[0] is not cause:
-                nursery.cancel_scope.cancel()
+                if state.causes[0] is not state.abandoned:
+                    # The body's own error has become the cause, so the answers no longer matter.
+                    nursery.cancel_scope.cancel()
 
-    @trio.lowlevel.enable_ki_protection  # noqa: B027
-    async def _ask_about_failure(self) -> None:
-        """Runs as a task of its own."""
+    @trio.lowlevel.enable_ki_protection
+    async def _ask_then_signal(self) -> None:
+        await self._ask_about_failure()
+        self._state.explained.set()
+
+    async def _ask_about_failure(self) -> None:  # noqa: B027
+        pass
 
     def announce_failure(self) -> None:  # noqa: B027
         pass
 
     async def drain(self) -> None:
-        """Half-close, and read on: closing with unread data sends a reset, which destroys ours."""
+        """Stop sending, and go on reading until the peers have what this rank sent last.
+
+        Closing a socket that has unread data sends a reset, which could destroy that.
+        """
         peers = self.peers.values()
         for peer in peers:
             peer.writer.finish()
@@ -180,14 +198,16 @@ class Session(ABC):
         """Free what no call took, since the user may keep the mesh object."""
         unread: Counter[str] = Counter()
         channels = [channel for peer in self.peers.values() for channel in peer.channels.values()]
-        for inbox in (*self.own_inboxes, *channels):
+        for inbox in (*self.mailboxes.values(), *channels):
             if inbox.ready and inbox.route.is_mailbox:
                 unread[inbox.route.name] += inbox.ready
             inbox.discard()
         for peer in self.peers.values():
             peer.decoder.discard()
-        for name, count in unread.items() if self._state.failure is None else ():
-            logger.warning("rank %d left %d unread in mailbox %r", self._state.rank, count, name)
+        if self._state.failure is None:
+            number = self._state.names.number(self._state.rank)
+            for name, count in unread.items():
+                logger.warning("rank %d left %d unread in mailbox %r", number, count, name)
 
 
 def _may_close(peer: Peer) -> bool:
@@ -226,6 +246,6 @@ class BareSession(Session):
 
     async def on_ended(self, peer: Peer, cause: PeerClosed | TransportError) -> None:
         if peer.read_to_end and type(cause) is PeerClosed and peer.decoder.between_frames:
-            await self._see_off(peer)
+            await self._let_depart(peer)
         else:
             await self.suspect(cause)

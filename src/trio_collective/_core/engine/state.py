@@ -1,13 +1,22 @@
-"""A mesh's life cycle: its phase, why it failed, and the cancel scope around its body."""
+"""A mesh's life cycle: its phase, why it failed, and the cancel scope around its body.
+
+Every other part of the engine reports here, and nothing else writes the phase or the causes. A
+mesh is *decided* once it is certain whether it ends well, and after that new reports are ignored.
+
+Two kinds of failure take a moment. When a call is cancelled half-way, the mesh is certain to fail,
+but the body may be about to raise the error for which that call was cancelled, and that error is
+the better cause. And when a connection ends, its rank is only a *suspect* while the other links
+are read for a notice of an earlier cause. Calls that start during either moment wait for its end.
+"""
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Final, NoReturn
 
 import trio
 
-from ..errors import Abandoned, CollectiveErrorGroup, PeerClosed, TransportError, situate
-from ..wire.control import Cause
+from ..errors import Abandoned, Cause, CollectiveErrorGroup, PeerClosed, TransportError
+from .names import RankNames
 
 
 class Phase(enum.Enum):
@@ -36,33 +45,37 @@ _NEXT: Final = {
 
 
 class State:
-    """Only `_move` writes the phase, and what follows from it.
+    """Invariants:
 
-    Invariants:
-    - The first failure stands; but an abandoned call gives way to the error that cancelled it.
-    - Failing wakes the waiting calls before it cancels the scope, so they raise the error group.
-    - Once `closed`, no call starts, and none sleeps on a peer.
-    - A suspect always leads to a failure. Calls that start meanwhile wait for it.
+    - The first failure stands, except that an abandoned call gives way to the error that
+      cancelled it.
+    - Failing wakes the waiting calls before it cancels the scope, so that they raise the error
+      group and not `Cancelled`.
+    - Once the mesh is `closed`, no call starts, and none sleeps on a peer.
+    - A suspect always leads to a failure.
     """
 
-    def __init__(
-        self, rank: int, places: Mapping[int, tuple[str, int]], wake_all: Callable[[], None]
-    ) -> None:
-        self.rank, self._places, self._wake_all = rank, places, wake_all
+    def __init__(self, rank: int, names: RankNames, wake_all: Callable[[], None]) -> None:
+        self.rank, self.names, self._wake_all = rank, names, wake_all
         self.phase = Phase.FORMING
         self.closed = False
-        #: Closed, or about to be for a suspect. Calls look at this one flag.
+        #: Whether the mesh is closed or has a suspect. It saves each call a second check.
         self.halted = False
         self.entered, self.body_ended = trio.Event(), trio.Event()
-        #: Set when it is certain whether the mesh fails; and when it is certain why, too.
-        self.decided, self._settled = trio.Event(), trio.Event()
+        #: Set when it is certain whether the mesh fails.
+        self.decided = trio.Event()
+        #: Set when it is also certain why. This comes later only for an abandoned call.
+        self._settled = trio.Event()
+        #: Set when the peers have been asked about a failure, and `causes` has their answers.
+        self.explained = trio.Event()
         self.scope = trio.CancelScope()
 
         self.causes: tuple[Cause, ...] = ()
         self.failure: CollectiveErrorGroup | None = None
-        #: This rank's own cancelled call, and whether its members wait through others.
+        #: Every cause that there has been, since the body may have caught one that was replaced.
+        self.all_causes: list[Cause] = []
+        #: This rank's own cancelled call.
         self.abandoned: Abandoned | None = None
-        self.abandoned_relayed = False
         #: Connections that have ended, by rank, while the others are read for an earlier cause.
         self.suspects: dict[int | None, PeerClosed | TransportError] = {}
 
@@ -70,9 +83,8 @@ class State:
         if phase not in _NEXT[self.phase]:
             return
         if causes:
-            # First, so that if this raises, the mesh can still fail for that.
-            self.causes = tuple(situate(cause, self.rank, self._places) for cause in causes)
-            self.failure = self.error()
+            # This comes first: should it raise, the mesh can still fail for that error.
+            self._set_causes(causes)
         self.phase = phase
         if phase is Phase.OPEN:
             return self.entered.set()
@@ -85,6 +97,11 @@ class State:
             self._wake_all()
         if phase is Phase.FAILED:
             self.scope.cancel()
+
+    def _set_causes(self, causes: tuple[Cause, ...]) -> None:
+        self.causes = tuple(map(self.names.adopt, causes))
+        self.all_causes += causes
+        self.failure = self.error()
 
     # The transitions
 
@@ -101,20 +118,27 @@ class State:
         if not self.decided.is_set():
             self._move(Phase.FAILED, *causes)
 
-    def abandon(self, cause: Abandoned, *, relayed: bool) -> None:
-        """Doom the mesh for a cancelled call, but interrupt nobody yet.
+    def abandon(self, cause: Abandoned, *, relayed: bool = False) -> None:
+        """Note that a cancelled call will fail the mesh, but interrupt nobody yet.
 
         Cancelling the scope now would carry the `Cancelled` past the caller's own scope, and
         its `fail_after` would never raise.
         """
         if not self.decided.is_set():
-            self.abandoned, self.abandoned_relayed = cause, relayed
+            self.abandoned = cause
             self._move(Phase.ABANDONED, cause)
 
     def fail_abandoned(self, *instead: Cause) -> None:
-        """Fail for the abandoned call, if there is one, or for what it was cancelled for."""
+        """Fail for the abandoned call, if there is one, or `instead` for what cancelled it."""
         if self.phase is Phase.ABANDONED:
             self._move(Phase.FAILED, *instead)
+
+    def replace_cause(self, old: Cause, new: Cause) -> None:
+        """Put a fuller account in the place of a cause, without changing the first."""
+        if old is self.abandoned and isinstance(new, Abandoned):
+            self.abandoned = self.names.adopt(new)
+        if old is self.causes[0]:
+            self._set_causes((new, *self.causes[1:]))
 
     def suspect(self, cause: PeerClosed | TransportError) -> None:
         self.suspects.setdefault(cause.rank, cause)
@@ -128,7 +152,9 @@ class State:
     def error(self) -> CollectiveErrorGroup:
         """A new group of the same causes, since each task gives its own a traceback."""
         what = "failed" if self.entered.is_set() else "could not be formed"
-        return CollectiveErrorGroup(f"rank {self.rank}'s mesh {what}", self.causes)
+        return CollectiveErrorGroup(
+            f"rank {self.names.number(self.rank)}'s mesh {what}", self.causes
+        )
 
     def failing(self, *causes: Cause) -> CollectiveErrorGroup:
         """Fail the mesh, and return what the call that found the causes should raise."""
@@ -139,25 +165,25 @@ class State:
         """End a call that starts on a halted mesh."""
         if self.phase is not Phase.DISOWNED:
             await trio.lowlevel.checkpoint_if_cancelled()
-            await self._await_verdict()
+            await self._wait_for_cause()
             await trio.lowlevel.checkpoint()
         raise self._why_closed()
 
     async def evict(self) -> NoReturn:
         """End a call that was under way when the mesh halted."""
-        await self._await_verdict()
+        await self._wait_for_cause()
         if not self.scope.cancel_called:
-            # What cancelled another call may have cancelled this one too, and must see it.
+            # The scope that cancelled another call may cover this one, and must catch it too.
             await trio.lowlevel.checkpoint_if_cancelled()
         raise self._why_closed()
 
-    async def _await_verdict(self) -> None:
+    async def _wait_for_cause(self) -> None:
         if not self.closed:
-            # New traffic would keep the search for an earlier cause going.
+            # There is a suspect. New traffic would prolong the search for an earlier cause.
             with trio.CancelScope(shield=True):
                 await self.decided.wait()
         if self.phase is Phase.ABANDONED:
-            # Not shielded: the verdict may be waiting for this very task to unwind.
+            # This is not shielded, since the mesh may be waiting for this very task to unwind.
             await self._settled.wait()
 
     def _why_closed(self) -> Exception:

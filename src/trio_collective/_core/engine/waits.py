@@ -1,6 +1,5 @@
 """The tasks that wait on their peers, and the lanes and mailboxes on which they wait."""
 
-import math
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_resch
 from ..tag import Tag
 from ..wire.limits import MAX_ROUTES, WireError
 from ..wire.native import MAILBOX, route_name
+from .timers import RoutineTimer
 
 RECENT_CALLS: Final = 6
 
@@ -122,26 +122,6 @@ class Route:
                 queue.wake_first()
 
 
-class Alarm:
-    """The watchdog's one timer. Calls only ever bring it forward, so they need none."""
-
-    def __init__(self) -> None:
-        self.deadline = math.inf
-        self._scope = trio.CancelScope()
-
-    def set(self, deadline: float) -> None:
-        self.deadline = self._scope.deadline = deadline
-
-    def ring_by(self, deadline: float) -> None:
-        if deadline < self.deadline:
-            self.set(deadline)
-
-    async def wait(self) -> None:
-        with self._scope:
-            await trio.sleep_forever()
-        self.deadline, self._scope = math.inf, trio.CancelScope()
-
-
 class Waits:
     """Every route and wait of one mesh, and its last calls. It touches nothing else."""
 
@@ -152,7 +132,8 @@ class Waits:
         #: The last calls that happened, each as its tag and its sequence number.
         self.recent: deque[tuple[Tag, int]] = deque(maxlen=RECENT_CALLS)
         self.listeners: list[WaitListener] = []
-        self.alarm = Alarm()
+        #: The watchdog's timer. Calls only ever move it to an earlier time.
+        self.alarm = RoutineTimer()
         self._others: dict[Wait, None] = {}
 
     def __iter__(self) -> Iterator[Wait]:

@@ -1,43 +1,46 @@
-"""The mesh's timers: stall reports, deadlock probes, and peers that stop answering."""
+"""The mesh's timers: stall reports, deadlock probes, idle links, and peers that stop answering."""
 
 import math
 from collections import Counter
-from collections.abc import Mapping
 from typing import Final
 
 import trio
 
-from ..._text import name_ranks, printable
-from ..errors import PeerLost, name_rank
+from ..._text import printable
+from ..errors import PeerLost
 from ..links.kernel import MIN_LIVENESS
-from ..tag import spell
 from ..wire.control import Ping
 from .call import Call
 from .peer import Peer
 from .session import Session, logger
 from .state import State
+from .timers import RoutineTimer
 from .waits import Wait, Waits
 
 #: Seconds that a stall report waits for the absent ranks to say what they are doing.
-_PATIENCE: Final = 1.0
-#: Looks at a peer within the time for which it may be silent.
-_LOOKS: Final = 8
+_REPORT_PATIENCE: Final = 1.0
+#: How many times a peer is checked within the time for which it may be silent.
+_CHECKS: Final = 8
+#: Seconds between the messages that keep a link open. Proxies commonly allow a quiet connection
+#: a minute or more, so this is a little under that.
+_KEEP_OPEN_EVERY: Final = 55.0
 
 
 class Watchdog:
-    """Each `watch_` method is a task. They read the rest, and act only through the session."""
+    """Each public method runs as a task. They read the rest, and act only through the session."""
 
-    def __init__(
-        self, state: State, waits: Waits, session: Session, places: Mapping[int, tuple[str, int]]
-    ) -> None:
-        self._state, self._waits, self._session, self._places = state, waits, session, places
+    def __init__(self, state: State, waits: Waits, session: Session) -> None:
+        self._state, self._waits, self._session, self._names = state, waits, session, state.names
 
     async def watch_waits(self) -> None:
-        """Sleep until some wait is due for a look. An idle mesh has no timer at all."""
+        """Look at each wait that has lasted long enough to be probed for a deadlock, or logged.
+
+        One timer serves all the waits, so that a call need not start a timer of its own.
+        """
         waits = self._waits
         async with trio.open_nursery() as reports:
             while True:
-                await waits.alarm.wait()
+                await waits.alarm.wait(needed_at=self._next_probe)
                 if self._state.decided.is_set():
                     return
                 if not self._state.entered.is_set():
@@ -54,14 +57,19 @@ class Watchdog:
                         reports.start_soon(self._report_stall, wait)
                     waits.watch(wait)
 
+    def _next_probe(self) -> float:
+        # A probe may find a deadlock and so end the wait, which a warning never does.
+        times = (wait.probe_at for wait in self._waits if isinstance(wait, Call))
+        return min(times, default=math.inf)
+
     def _report_slow_start(self) -> None:
         overdue = self._session.overdue()
         if overdue.missing:
             logger.warning(
                 "rank %d has waited %.3g s to connect, for %s%s",
-                self._state.rank,
+                self._names.number(self._state.rank),
                 self._waits.stall_warning,
-                name_ranks(overdue.missing),
+                self._names.several(overdue.missing),
                 "".join(f"\n  {printable(detail)}" for detail in overdue.details),
             )
 
@@ -70,54 +78,71 @@ class Watchdog:
         tag, awaited, waited = wait.tag, wait.awaited(), self._waits.now() - wait.began
         if not awaited:
             return
-        relayed = isinstance(wait, Call) and wait.relayed
-        absent = await self._session.find_absent(tag, awaited, relayed=relayed, patience=_PATIENCE)
+        absent = await self._session.find_absent(tag, awaited, _REPORT_PATIENCE)
         details = "".join(
-            f"\n  {name_rank(rank, self._places)}: {printable(activity)}"
+            f"\n  {self._names.with_place(rank)}: {printable(activity)}"
             for rank, activity in absent.items()
             if activity
         )
         logger.warning(
             "rank %d has waited %.3g s in %s, for %s%s",
-            self._state.rank,
+            self._names.number(self._state.rank),
             waited,
-            spell(tag),
-            name_ranks(absent),
+            self._names.call(tag),
+            self._names.several(absent),
             details,
         )
 
+    async def keep_links_open(self) -> None:
+        """Send a few bytes on each TCP link now and then, so that no proxy closes it as idle.
+
+        The kernel's keepalives cannot do this, since a proxy answers them without counting them.
+        Nothing waits for an answer, so a peer that is only slow is still never taken for dead.
+        """
+        state, peers = self._state, self._session.peers.values()
+        while not state.entered.is_set() or any(map(_is_on_tcp, peers)):
+            await RoutineTimer.sleep(_KEEP_OPEN_EVERY)
+            for peer in filter(_is_on_tcp, peers):
+                self._session.keep_open(peer)
+
     async def watch_hosts(self, liveness: float) -> None:
-        """Keepalive is silent while data is unacknowledged, so ask the links what they hear."""
+        """Notice a host that has stopped acknowledging what this rank sent.
+
+        The kernel sends no keepalives while data is unacknowledged, and would go on resending for
+        many minutes. So this asks each link how long ago it last heard from the other host.
+        """
         peers = [peer for peer in self._session.peers.values() if peer.link.watchable]
         liveness = max(liveness, MIN_LIVENESS)
-        period = min(1.0, liveness / _LOOKS)
+        period = min(1.0, liveness / _CHECKS)
         while peers and not math.isinf(liveness) and await self._running_after(period):
             for peer in peers:
                 if not peer.read_to_end and peer.link.silent_for() >= liveness - period:
                     await self._lose(peer)
 
     async def watch_event_loops(self, unresponsive: float) -> None:
-        """Ping the peers that have fallen silent.
+        """Ping each peer that has fallen silent, and give up on one that stays so.
 
-        It counts looks, not seconds: time for which this rank itself was stopped is one look.
+        This counts checks and not seconds. If this rank is itself frozen for a while, that time
+        counts as one check, so it does not blame its peers when it wakes.
         """
         peers = list(self._session.peers.values())
         heard: dict[int, int] = {}
-        silent_looks: Counter[int] = Counter()
+        silent_checks: Counter[int] = Counter()
         while peers and not math.isinf(unresponsive):
             for peer in peers:
                 if peer.signed_off or peer.link.bytes_read != heard.get(peer.rank):
-                    heard[peer.rank], silent_looks[peer.rank] = peer.link.bytes_read, 0
+                    heard[peer.rank], silent_checks[peer.rank] = peer.link.bytes_read, 0
                     continue
-                if not silent_looks[peer.rank]:
+                if not silent_checks[peer.rank]:
                     peer.tell(Ping())
-                silent_looks[peer.rank] += 1
-                if silent_looks[peer.rank] > _LOOKS:
+                silent_checks[peer.rank] += 1
+                if silent_checks[peer.rank] > _CHECKS:
                     await self._lose(peer)
-            if not await self._running_after(unresponsive / _LOOKS):
+            if not await self._running_after(unresponsive / _CHECKS):
                 return
 
     async def _running_after(self, seconds: float) -> bool:
+        """Sleep, and return whether the mesh has neither failed nor ended meanwhile."""
         with trio.move_on_after(seconds):
             await self._state.decided.wait()
         return not self._state.decided.is_set()
@@ -125,3 +150,7 @@ class Watchdog:
     async def _lose(self, peer: Peer) -> None:
         peer.lost = True
         await self._session.suspect(PeerLost(peer.rank))
+
+
+def _is_on_tcp(peer: Peer) -> bool:
+    return peer.link.kind in ("tcp", "tls")

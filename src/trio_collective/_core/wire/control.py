@@ -2,36 +2,11 @@
 
 import attrs
 
-from ..errors import (
-    Abandoned,
-    ConnectTimeout,
-    Deadlock,
-    DecodeError,
-    Desync,
-    HandshakeError,
-    LengthMismatch,
-    PeerClosed,
-    PeerFailed,
-    PeerLost,
-    TransportError,
-)
+from ..errors import Cause as Cause
+from ..errors import TransportError
 from ..tag import Tag
 from . import records
 from .limits import MAX_RANKS
-
-Cause = (
-    Abandoned
-    | ConnectTimeout
-    | Deadlock
-    | DecodeError
-    | Desync
-    | HandshakeError
-    | LengthMismatch
-    | PeerClosed
-    | PeerFailed
-    | PeerLost
-    | TransportError
-)
 
 
 @attrs.frozen
@@ -71,7 +46,7 @@ class Ping:
 
 @attrs.frozen
 class Pong:
-    """The answer to a `Ping`."""
+    """My event loop runs. This answers a `Ping`, or just keeps an idle link open."""
 
 
 @attrs.frozen
@@ -97,15 +72,26 @@ class Status:
 
 @attrs.frozen
 class Probe:
-    """Each rank of `path` waits for the next, and I, the last, wait for you."""
+    """A chain of waiting ranks leads from `origin` to me, and I wait for you."""
 
     route: bytes
+    origin: int
     serial: int
-    path: tuple[tuple[int, Tag], ...]
+    #: The lowest rank of the chain.
+    lowest: int
     #: Whether I wait for credit, or else for a frame.
     for_credit: bool
     #: All that I have had from you of the thing that I wait for.
     count: int
+    #: Each rank of the chain with its call, if this probe collects those.
+    path: tuple[tuple[int, Tag], ...] = ()
+
+
+@attrs.frozen
+class CycleFound:
+    """My probe came back, and you were the lowest rank on its way: collect the calls."""
+
+    route: bytes
 
 
 @attrs.frozen
@@ -127,6 +113,7 @@ class Departure:
 class Failure:
     """The mesh has failed, for these first causes. Nothing follows."""
 
+    #: Empty if I leave it to the `finder` to tell you.
     causes: tuple[Cause, ...]
     recent: tuple[Tag, ...] = ()
     #: The rank that found the causes, if I only pass them on.
@@ -144,6 +131,7 @@ Control = (
     | Inquiry
     | Status
     | Probe
+    | CycleFound
     | Finished
     | Goodbye
     | Departure

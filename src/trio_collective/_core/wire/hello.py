@@ -9,9 +9,10 @@ import attrs
 from . import records
 from .control import Failure, encode_failure
 from .limits import MAX_HANDSHAKE, WireError
+from .process import ProcessInfo
 
 MAGIC: Final = b"TRCO"
-VERSION: Final = 2
+VERSION: Final = 3
 #: A feature that a hello may list: the two ranks try to move, if they name the same host.
 SHARED_MEMORY: Final = "shared-memory"
 NONCE_SIZE: Final = 32
@@ -20,10 +21,11 @@ PROOF_SIZE: Final = 32
 REFUSAL: Final = bytes(PROOF_SIZE)
 
 # This layout holds for every version, so that any two can name each other's.
-_GREETING: Final = struct.Struct(f"<4sH?x{NONCE_SIZE}s")
+_GREETING: Final = struct.Struct(f"<4sHBx{NONCE_SIZE}s")
 GREETING_SIZE: Final = _GREETING.size
 _LENGTH: Final = struct.Struct("<I")
 LENGTH_SIZE: Final = _LENGTH.size
+_UNKNOWN_PROCESS: Final = ProcessInfo()
 
 
 @attrs.frozen
@@ -31,11 +33,16 @@ class Greeting:
     """The first bytes in each direction."""
 
     version: int
-    has_secret: bool
+    #: Where the sender's secret came from, for the text of an error, or 0 if it has none.
+    secret_source: int
     nonce: bytes
 
     def encode(self) -> bytes:
-        return _GREETING.pack(MAGIC, self.version, self.has_secret, self.nonce)
+        return _GREETING.pack(MAGIC, self.version, self.secret_source, self.nonce)
+
+    @property
+    def has_secret(self) -> bool:
+        return self.secret_source != 0
 
     @classmethod
     def decode(cls, data: bytes) -> "Greeting":
@@ -65,6 +72,7 @@ class Hello:
     max_payload: int
     #: What I can do beyond this version. It is used if both list it; unknown ones are ignored.
     features: tuple[str, ...] = ()
+    process: ProcessInfo = _UNKNOWN_PROCESS
 
     def __attrs_post_init__(self) -> None:
         if self.window < 1 or self.max_payload < 1 or len(self.host) > 255:

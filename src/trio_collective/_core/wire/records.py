@@ -13,9 +13,12 @@ from typing import Any
 
 import attrs
 
+from ..errors import Cause, CollectiveError
 from ..tag import Tag
 from .limits import WireError, check_tag
 from .members import Runs, from_runs, to_runs
+
+__all__ = ["WireError", "dumps", "loads"]
 
 Loader = Callable[[Any], Any]
 _MEMBERS = attrs.fields(Tag).members
@@ -62,8 +65,12 @@ def _expect(value: Any, cls: type) -> Any:
 @functools.cache
 def _loader(annotation: Any) -> Loader:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is types.UnionType:
-        return _union_loader(arguments)
+    if origin is types.UnionType or annotation is CollectiveError:
+        options = arguments or (annotation,)
+        if CollectiveError in options:
+            # The base class stands for any of the errors that can end a mesh.
+            options += typing.get_args(Cause)
+        return _union_loader([option for option in options if option is not CollectiveError])
     if origin is dict:
         pairs = _loader(types.GenericAlias(tuple, (types.GenericAlias(tuple, arguments), ...)))
         return lambda value: dict(pairs(value))
@@ -82,7 +89,7 @@ def _loader(annotation: Any) -> Loader:
     return lambda value: _expect(value, annotation)
 
 
-def _union_loader(options: tuple[Any, ...]) -> Loader:
+def _union_loader(options: list[Any]) -> Loader:
     # A record is told by its name, and any other option by its JSON type.
     def key(option: Any) -> object:
         if attrs.has(option):

@@ -123,11 +123,11 @@ def have_followers_blame_themselves(monkeypatch):
 
 
 def have_probes_ignore_deadlines(monkeypatch):
-    monkeypatch.setattr(deadlock.DeadlockFinder, "_at_rest", lambda *_: True)
+    monkeypatch.setattr(deadlock.DeadlockFinder, "_is_stopped", lambda *_: True)
 
 
 def send_no_probes(monkeypatch):
-    monkeypatch.setattr(deadlock.DeadlockFinder, "_pass_on", lambda *_: None)
+    monkeypatch.setattr(deadlock.DeadlockFinder, "probe", lambda *_: None)
 
 
 def leave_sockets_open(monkeypatch):
