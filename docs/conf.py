@@ -1,0 +1,23 @@
+"""Builds the manual as a site: `python3 -m sphinx -W docs docs/_build`."""
+
+import importlib.metadata
+
+project = "trio-collective"
+release = importlib.metadata.version(project)
+
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.intersphinx", "sphinx.ext.napoleon"]
+exclude_patterns = ["_build"]
+html_theme = "furo"
+html_show_copyright = False
+
+# Links between the pages use the anchors that GitHub gives to headings, so they work in both places.
+myst_heading_anchors = 4
+
+# A name in single backticks in a docstring becomes a link, if there is a page for it.
+default_role = "py:obj"
+autodoc_default_options = {"members": True, "member-order": "bysource"}
+autodoc_mock_imports = ["torch"]
+python_maximum_signature_line_length = 88
+
+# The inventory lists the names of trio's to which we link, so that a build needs no network.
+intersphinx_mapping = {"trio": ("https://trio.readthedocs.io/en/stable/", "trio.inv")}
