@@ -34,7 +34,6 @@ from .connect.variables import (
     NOTES_VARIABLE,
     RANK_VARIABLE,
     RENDEZVOUS_VARIABLE,
-    SEED_VARIABLE,
     SIZE_VARIABLE,
     TRACE_VARIABLE,
     complete_settings,
@@ -43,7 +42,7 @@ from .connect.variables import (
     read_variable,
     secret_variables,
 )
-from .engine.hooks import Observed, identity, observer
+from .engine import hooks
 from .engine.interrupts import protected_context
 from .engine.outcome import is_cancelled, lone_error, raise_unchanged, without
 from .errors import (
@@ -84,7 +83,6 @@ __all__ = [
     "NOTES_VARIABLE",
     "RANK_VARIABLE",
     "RENDEZVOUS_VARIABLE",
-    "SEED_VARIABLE",
     "SIZE_VARIABLE",
     "STOP",
     "TLS",
@@ -114,7 +112,6 @@ __all__ = [
     "MeshStatistics",
     "Message",
     "NoQuorum",
-    "Observed",
     "PeerClosed",
     "PeerFailed",
     "PeerLost",
@@ -142,7 +139,7 @@ __all__ = [
     "find_culprit",
     "find_misspellings",
     "guard",
-    "identity",
+    "hooks",
     "is_cancelled",
     "is_literal",
     "is_loopback",
@@ -153,7 +150,6 @@ __all__ = [
     "listen_everywhere",
     "load_tls",
     "lone_error",
-    "observer",
     "open_listening",
     "open_mesh",
     "open_stream",

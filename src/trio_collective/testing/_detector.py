@@ -8,14 +8,14 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import attrs
 import trio
 import trio.testing
 
-from .._core import Observed
+from .._core import hooks
 from ._tasks import code_of_waiting_for_idleness, some_task_awaits, waits_for_descriptor
 
 logger = logging.getLogger("trio_collective.testing")
@@ -31,8 +31,7 @@ _IDLE_WORKER = "Trio thread "
 class Watch:
     #: Says what everything in the block is waiting in.
     describe: Callable[[], str]
-    meshes: Callable[[], Iterable[Observed]]
-    #: A quick way to tell that there is a deadline, which spares pausing every mesh's timer.
+    #: A quick way to tell that there is a deadline, which spares hiding the routine timers.
     has_timers: Callable[[], bool] = lambda: False
     #: Cancelled when the run is stuck.
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
@@ -87,10 +86,7 @@ class _Detector(trio.abc.Instrument):
             return trio.lowlevel.current_statistics().seconds_to_next_deadline <= 0
         if any(watch.has_timers() for watch in self.watches):
             return True
-        with ExitStack() as paused:
-            for watch in self.watches:
-                for mesh in watch.meshes():
-                    paused.enter_context(mesh.stall_timer_paused())
+        with hooks.RoutineTimer.hidden():
             return trio.lowlevel.current_statistics().seconds_to_next_deadline < math.inf
 
     def _threads_may_help(self) -> bool:

@@ -8,7 +8,7 @@ import attrs
 import trio
 
 from .._checks import as_int
-from .._core import CollectiveError, Observed, identity, observer
+from .._core import CollectiveError, hooks
 from .._text import name_ranks, printable
 from ._detector import Watch, add_note, logger, watching
 from ._fabric import Fabric, Process
@@ -29,7 +29,7 @@ class Incarnation:
     # Shielded, so that the rank set can say where each rank was before it stops them.
     scope: trio.CancelScope = attrs.Factory(lambda: trio.CancelScope(shield=True))
     task: trio.lowlevel.Task | None = None
-    meshes: list[Observed] = attrs.Factory(list)
+    meshes: list[hooks.Observed] = attrs.Factory(list)
     signals: RankSignals = attrs.Factory(lambda self: RankSignals(self.crash), takes_self=True)
     ever_connected: bool = False
     #: Whether all was well with its meshes when the rank set cancelled it.
@@ -86,7 +86,7 @@ class RankSet:
         self.latest: dict[int, Incarnation] = {}
         #: Set, and replaced, when a rank opens a mesh, crashes or ends.
         self.changed = trio.Event()
-        self.watch = Watch(self.describe, self._meshes, lambda: fabric.medium.timers.pending)
+        self.watch = Watch(self.describe, lambda: fabric.medium.timers.pending)
         self.leaks: list[str] = []
         #: Cancels the daemons, when every rank has ended.
         self.daemons = ExitStack()
@@ -160,13 +160,10 @@ class RankSet:
             self._last_logged = states
             logger.warning("the test stopped waiting for its ranks\n%s", self.describe())
 
-    def _meshes(self) -> Iterator[Observed]:
-        return (mesh for incarnation in self._unended for mesh in incarnation.meshes)
-
     async def _run(self, incarnation: Incarnation, main: Callable[[], Awaitable[object]]) -> None:
         __tracebackhide__ = True
 
-        def observe(mesh: Observed) -> None:
+        def observe(mesh: hooks.Observed) -> None:
             incarnation.ever_connected |= any(
                 other.entered.is_set() for other in incarnation.meshes
             )
@@ -177,8 +174,8 @@ class RankSet:
             self.notify()
 
         incarnation.task = trio.lowlevel.current_task()
-        identity.set((incarnation.process.host.name, incarnation.process.pid))
-        observer.set(observe)
+        hooks.identity.set((incarnation.process.host.name, incarnation.process.pid))
+        hooks.observer.set(observe)
         rank_signals.set(incarnation.signals)
         current_process.set(incarnation.process)
         try:

@@ -15,7 +15,7 @@ import trio
 import trio.testing
 
 from .._checks import as_int
-from .._core import SEED_VARIABLE, Observed, identity, observer
+from .._core import hooks
 from .._text import printable
 from ._clock import waiting_for_real_work
 from ._detector import Watch, watching
@@ -24,6 +24,7 @@ from ._tasks import unsupported_trio, waiting_lines
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
+_SEED_VARIABLE = "TRIO_COLLECTIVE_SEED"
 _LOG_LINES_KEPT = 100
 
 #: The seed of the enclosing `simulated` run.
@@ -92,7 +93,7 @@ def simulated(seeds: Iterable[int]) -> _Run:
                 if log:
                     title = "the end of the log" if len(log) == log.maxlen else "the log"
                     error.add_note("\n  ".join([f"{title} of seed {seed} alone:", *log]))
-                error.add_note(f"with seed {seed}; to replay it, set {SEED_VARIABLE}={seed}")
+                error.add_note(f"with seed {seed}; to replay it, set {_SEED_VARIABLE}={seed}")
                 raise
             finally:
                 current_seed.reset(token)
@@ -121,7 +122,7 @@ def _copying_log(lines: deque[str], clock: trio.abc.Clock) -> Iterator[None]:
 
     def make_and_copy(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
-        host, _ = identity.get() or ("test", 0)
+        host, _ = hooks.identity.get() or ("test", 0)
         with suppress(Exception):  # A message that cannot be formatted is its handler's to report.
             text = printable(record.getMessage(), keep_newlines=True).replace("\n", "\n    ")
             lines.append(f"{clock.current_time():.3f} s {host} {record.levelname} {text}")
@@ -137,17 +138,17 @@ def _copying_log(lines: deque[str], clock: trio.abc.Clock) -> Iterator[None]:
 async def _watched(main: Callable[[], Awaitable[T]], clock: trio.testing.MockClock) -> T:
     __tracebackhide__ = True
     task = trio.lowlevel.current_task()
-    meshes: list[Observed] = []
+    meshes: list[hooks.Observed] = []
 
-    def observe(mesh: Observed) -> None:
+    def observe(mesh: hooks.Observed) -> None:
         meshes[:] = [*(other for other in meshes if not other.closed), mesh]
 
     def describe() -> str:
         lines = [f"a mesh: {mesh.describe()}" for mesh in meshes] + waiting_lines(task)
         return "\n".join(f"  {line}" for line in lines)
 
-    observer.set(observe)
-    watch = Watch(describe, lambda: meshes)
+    hooks.observer.set(observe)
+    watch = Watch(describe)
     try:
         with waiting_for_real_work(clock), watching(watch), watch.scope:
             result = await main()
@@ -161,11 +162,11 @@ async def _watched(main: Callable[[], Awaitable[T]], clock: trio.testing.MockClo
 
 
 def _seed_to_replay() -> list[int]:
-    text = os.environ.get(SEED_VARIABLE, "")
+    text = os.environ.get(_SEED_VARIABLE, "")
     try:
         return [int(text)] if text else []
     except ValueError:
-        raise ValueError(f"{SEED_VARIABLE} must be an integer, not {text!r}") from None
+        raise ValueError(f"{_SEED_VARIABLE} must be an integer, not {text!r}") from None
 
 
 def _refuse_trio_fixtures(async_fn: object) -> None:
