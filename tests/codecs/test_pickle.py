@@ -29,7 +29,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as np_st
 
-from trio_collective._codecs import Codec, Pickle, v1
+from trio_collective._codecs import Codec, Pickle, encode_within, v1
 from trio_collective._codecs.allow_list import PLAIN_CLASSES
 
 THIS_MODULE = sys.modules[__name__]
@@ -378,6 +378,29 @@ def test_a_malformed_array_is_refused(dtype, shape, data, message):
         PLAIN.decode(pickle.dumps(Reduces(v1.array, (dtype, shape, data))))
 
 
+@all_codecs
+@pytest.mark.parametrize("dtype", ["g", "G", ">g", [("a", "g", (2,))]], ids=str)
+def test_long_doubles_of_another_processor_are_refused(codec, dtype):
+    ours = np.finfo(np.longdouble).nmant
+    if ours == 52:
+        assert PLAIN.encode(np.ones(2, "g")) == PLAIN.encode(np.ones(2, "d"))
+        data = pickle.dumps(Reduces(v1.array, ("<f16/63", (), bytes(16))))
+    else:
+        data = codec.encode(np.ones(2, dtype)).replace(b"/%d" % ours, b"/%d" % (ours + 1))
+    with pytest.raises(pickle.UnpicklingError, match=r"another processor's format.*as float64"):
+        codec.decode(data)
+
+
+@all_codecs
+def test_arrays_over_a_limit_are_refused_before_they_are_copied(codec):
+    huge, small = np.broadcast_to(np.uint8(7), (2**50,)), np.zeros(600, "u1")
+    with pytest.raises(ValueError, match=f"hold {2**50} bytes"):
+        encode_within(codec, {"deep": [huge]}, 2**30)
+    with pytest.raises(ValueError, match="hold 1200 bytes"):
+        encode_within(codec, [small, small.copy()], 1000)
+    assert encode_within(codec, [small, small], 1000) == codec.encode([small, small])
+
+
 def test_an_object_field_is_refused_at_the_receiver():
     dtype = {"names": ["a"], "formats": ["|O"], "offsets": [0], "titles": [None]}
     dtype |= {"itemsize": 8, "aligned": False}
@@ -519,7 +542,7 @@ def test_path_stands_for_the_platforms_class(entry):
 @pytest.mark.parametrize("codec", [Pickle(allow=[pathlib.Path]), Pickle(allow=[pathlib]), TRUSTING])
 @pytest.mark.parametrize("module", ["pathlib", "pathlib._local"])
 def test_a_path_arrives_from_any_python(codec, module):
-    data = program(named(module, "PosixPath"), pushed(("a/b",)), pickle.REDUCE)
+    data = program(named(module, type(pathlib.Path()).__name__), pushed(("a/b",)), pickle.REDUCE)
     assert codec.decode(data) == pathlib.Path("a/b")
 
 
@@ -704,6 +727,10 @@ def test_a_pickle_cannot_modify_a_plain_class(module, qualname):
         (v1.member, (Request, "body"), "no enum"),
         (v1.exception, (Request, (), {}), "exception of a class that is none"),
         (v1.instance, (v1.array, {}), "no class"),
+        (v1.flags, (Color, [], 1), "flags of a class that has none"),
+        (v1.named_tuple, (Request, (), ()), "named tuple of a class that is none"),
+        (v1.set_fields, (Request, ((), {"changed": True})), "has none here"),
+        (v1.set_fields, (v1.array, ((), {"_function": None})), "has none here"),
     ],
 )
 def test_builders_check_their_arguments(builder, args, message):
@@ -811,19 +838,19 @@ def test_a_codec_may_be_used_from_inside_itself():
 def test_threads_may_be_inside_one_codec_at_once(monkeypatch):
     together = threading.Barrier(4, timeout=60)
 
-    def get_state(request):
+    def get_state(envelope):
         together.wait()
-        return vars(request)
+        return vars(envelope)
 
-    def set_state(request, state):
+    def set_state(envelope, state):
         together.wait()
-        vars(request).update(state)
+        vars(envelope).update(state)
 
-    monkeypatch.setattr(Request, "__getstate__", get_state, raising=False)
-    monkeypatch.setattr(Request, "__setstate__", set_state, raising=False)
-    values = [[number, Request(number)] for number in range(4)]
+    monkeypatch.setattr(Envelope, "__getstate__", get_state)
+    monkeypatch.setattr(Envelope, "__setstate__", set_state)
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(round_trip, [OURS] * 4, values)) == values
+        results = pool.map(round_trip, [OURS] * 4, map(Envelope, range(4)))
+    assert [result.content for result in results] == [0, 1, 2, 3]
 
 
 def test_msgpack_and_pickle_are_codecs():

@@ -11,8 +11,6 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import attrs
-
 from .._text import printable
 from . import v1
 from .allow_list import AllowList, portable
@@ -35,11 +33,13 @@ def decode(data: bytes, allow_list: AllowList | None) -> Any:
     return value
 
 
-@attrs.frozen(getstate_setstate=False)
 class _Sealed:
-    """A function whose attributes are out of BUILD's reach."""
+    """A function whose attributes a pickle cannot set, by BUILD or through `v1.set_fields`."""
 
-    _function: Callable[..., object]
+    __slots__ = ("_function",)
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self._function = function
 
     def __call__(self, *args: object) -> object:
         return self._function(*args)

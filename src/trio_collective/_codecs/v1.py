@@ -1,12 +1,13 @@
 """The functions that our pickles call at the receiver.
 
-This module's name, the names in BUILDERS and their arguments go on the wire, so they never
-change, though more may be added: another format would be a module `v2` beside this one. Every
-argument is a peer's.
+This module's name, the names in BUILDERS and their arguments are in bytes that users have stored,
+so they never change, though more may be added. Another format would be a module `v2` beside this
+one. Every argument comes from a peer, and may be anything.
 
 A dtype is described in plain data, as one of:
 
     "<f4"                                          numpy's `dtype.str`
+    "<f16/63"                                      a long double, with the bits of its mantissa
     "ml_dtypes.bfloat16"                           a type of that package
     (description, shape)                           a subarray, as the type of a field
     {"names": [...], "formats": [description, ...], "offsets": [...], "titles": [...],
@@ -24,11 +25,14 @@ from pickle import UnpicklingError
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
+from . import fields
+
 if TYPE_CHECKING:
     import numpy as np
 
 # Only kinds whose items are just bytes: neither "O" nor "T", which hold pointers.
 SIMPLE_DTYPE = re.compile(r"[<>|](?:[biufcSUV][0-9]+|[Mm]8(?:\[[0-9]*[A-Za-z]+\])?)")
+_LONG_DOUBLE = re.compile(r"[<>][fc][0-9]+/[0-9]+")
 _STRUCTURE_KEYS = {"names", "formats", "offsets", "titles", "itemsize", "aligned"}
 
 
@@ -59,6 +63,31 @@ def member(cls: object, name: str) -> enum.Enum:
     if found is None:
         raise UnpicklingError(f"the enum {cls.__qualname__} has no member {name!r:.200}")
     return found
+
+
+def flags(cls: Any, names: list[str], unnamed_bits: int) -> enum.Flag:
+    """Combine members of a flag, whose numbers may have changed since they were encoded."""
+    if not (isinstance(cls, type) and issubclass(cls, enum.Flag)):
+        raise UnpicklingError("the pickle asks for flags of a class that has none")
+    for name in names:
+        unnamed_bits |= member(cls, name).value
+    return cls(unnamed_bits)
+
+
+def set_fields(target: object, state: tuple[tuple[str, ...], dict[str, object]]) -> None:
+    """Fill a dataclass or attrs instance, given the sender's field names and attributes."""
+    fields.set_attributes(target, *state)
+
+
+def named_tuple(cls: Any, names: tuple[str, ...], values: tuple[object, ...]) -> object:
+    """Make a named tuple, given the sender's field names and their values."""
+    if not (isinstance(cls, type) and hasattr(cls, "_field_defaults")):
+        raise UnpicklingError("the pickle asks for a named tuple of a class that is none")
+    make: Any = cls.__new__
+    if names == getattr(cls, "_fields", None):
+        return make(cls, *values)
+    fields.new_fields(cls, names, cls._field_defaults)
+    return make(cls, **dict(zip(names, values, strict=True)))
 
 
 def exception(cls: object, args: tuple[object, ...], attributes: dict[str, object]) -> object:
@@ -136,7 +165,17 @@ BUILDERS = (
     identifier,
     typed_list,
     allowed_class,
+    flags,
+    set_fields,
+    named_tuple,
 )
+
+
+def describe_long_double(dtype: "np.dtype[Any]") -> str:
+    """x86 and ARM both call their long double "<f16", but read its bits differently."""
+    import numpy as np
+
+    return f"{dtype.str}/{np.finfo(np.longdouble).nmant}"
 
 
 def _data(data: object, needed: int) -> bytes | bytearray:
@@ -159,6 +198,13 @@ def _dtype(description: Any) -> "np.dtype[Any]":
     recipe: Any
     if type(description) is str and SIMPLE_DTYPE.fullmatch(description):
         recipe = description
+    elif type(description) is str and _LONG_DOUBLE.fullmatch(description):
+        recipe = np.dtype("g" if description[1] == "f" else "G").newbyteorder(description[0])
+        if (ours := describe_long_double(recipe)) != description:
+            raise UnpicklingError(
+                f"its long doubles are in another processor's format ({description:.50}, and here "
+                f"{ours}); send them as float64"
+            )
     elif type(description) is str and description.startswith("ml_dtypes."):
         recipe = vars(importlib.import_module("ml_dtypes")).get(description.partition(".")[2])
         if not (isinstance(recipe, type) and issubclass(recipe, np.generic)):
