@@ -7,11 +7,11 @@ import pytest
 import trio
 import trio.testing
 
-from trio_collective import Desync, Settings, Tag
+from trio_collective import Deadlock, Desync, Settings, Tag
 from trio_collective._core.wire import records
 from trio_collective._core.wire.control import Control, Failure
 
-from ..transports import MiB
+from ..transports import VIRTUAL, MiB, cause
 from ..wire.script import memory_under
 
 
@@ -100,6 +100,28 @@ def test_notices_of_a_desync_do_not_grow_with_the_mesh():
     with memory_under(4 * MiB):
         heard = [records.loads(Control, data) for data in [notice(2048)] * 2047]
     assert heard[-1].causes[0].expected.members == tuple(range(2048))
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_the_bytes_that_a_deadlock_takes_grow_no_faster_than_the_square(monkeypatch, direction):
+    parsed, loads = [], records.loads
+
+    def count_and_load(annotation, data):
+        parsed.append(len(data))
+        return loads(annotation, data)
+
+    async def body(mesh):
+        pair = mesh.group(mesh.rank + 100, [mesh.rank, (mesh.rank + direction) % mesh.size])
+        await pair.broadcast(root=1)
+
+    def bytes_for_each_pair(size):
+        parsed.clear()
+        for result in VIRTUAL["memory"]().outcomes(size, body):
+            assert len(cause(result, Deadlock).calls) == size
+        return sum(parsed) / (size * (size - 1))
+
+    monkeypatch.setattr(records, "loads", count_and_load)
+    assert bytes_for_each_pair(24) < 1.1 * bytes_for_each_pair(12)
 
 
 @pytest.mark.front_ends

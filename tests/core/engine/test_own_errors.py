@@ -128,25 +128,20 @@ class Planted(Exception):
     pass
 
 
-#: Each step of failing and ending.
+#: The parts that fail and end a mesh. An error is planted in each of their public functions.
+PARTS = [session.Session, native.NativeSession, blame.Blame, inquiry.Inquirer, peer.Peers]
 STEPS = [
     (scope, "conclude"),
     (scope, "outcome"),
     (outcome, "own_failure"),
     (traceback, "format_exception"),
-    (session.Session, "end"),
-    (session.Session, "explain_failure"),
-    (session.Session, "drain"),
-    (session.Session, "discard_unread"),
-    (session, "_may_close"),
-    (native.NativeSession, "_agree_to_end"),
-    (native.NativeSession, "on_control"),
-    (native.NativeSession, "on_ended"),
-    (blame.Blame, "explain"),
-    (blame.Blame, "announce"),
-    (inquiry.Inquirer, "ask"),
-    (peer.Peers, "tell_all"),
     (writer.Writer, "finish"),
+    *(
+        (part, name)
+        for part in PARTS
+        for name, member in vars(part).items()
+        if inspect.isfunction(member) and not name.startswith("_")
+    ),
 ]
 
 
@@ -172,7 +167,7 @@ async def strays(mesh):
 
 
 @pytest.mark.parametrize("body", [ends, raises, times_out, strays])
-@pytest.mark.parametrize(("owner", "name"), STEPS, ids=[name for _, name in STEPS])
+@pytest.mark.parametrize(("owner", "name"), STEPS, ids=[f"{o.__name__}.{n}" for o, n in STEPS])
 def test_an_error_at_any_step_of_ending_hangs_nobody_and_blames_no_peer(
     monkeypatch, owner, name, body
 ):

@@ -1,6 +1,8 @@
-"""Every message of version 2, with its bytes. Changing a line here needs a new version."""
+"""Every message of version 3, with its bytes. Changing a line here needs a new version."""
 
 import json
+
+import attrs
 
 from trio_collective import (
     Abandoned,
@@ -17,6 +19,7 @@ from trio_collective import (
     TransportError,
 )
 from trio_collective._core.wire import control, hello
+from trio_collective._core.wire.process import ProcessInfo
 
 BARE = Tag("barrier", 0, 1)
 _BARE = b'{"type":"Tag","kind":"barrier","group":0,"sequence":1}'
@@ -57,7 +60,7 @@ CAUSES = {
         b'{"type":"Abandoned","rank":1,"call":%s,"waiting_for":[2,4],'
         b'"activity":[[2,"it has finished"]]}' % _BARE,
     ),
-    "DecodeError": (DecodeError(1, "why"), b'{"type":"DecodeError","rank":1,"reason":"why"}'),
+    "DecodeError": (DecodeError(1, "why", 2), b'{"type":"DecodeError","rank":1,"reason":"why","observer":2}'),
     "ConnectTimeout": (
         ConnectTimeout((3,), ("refused",)),
         b'{"type":"ConnectTimeout","missing":[3],"details":["refused"]}',
@@ -98,9 +101,19 @@ CONTROL = NOTICES | {
         % (_FULL, _BARE),
     ),
     "Probe": (
-        control.Probe(b"", 1, ((0, BARE), (1, BARE)), False, 0),
-        b'{"type":"Probe","route":"","serial":1,"path":[[0,%s],[1,%s]],"for_credit":false,'
-        b'"count":0}' % (_BARE, _BARE),
+        control.Probe(b"", 2, 1, 0, True, 300),
+        b'{"type":"Probe","route":"","origin":2,"serial":1,"lowest":0,"for_credit":true,'
+        b'"count":300}',
+    ),
+    "Probe that collects": (
+        control.Probe(b"", 0, 1, 0, False, 0, ((0, BARE), (1, BARE))),
+        b'{"type":"Probe","route":"","origin":0,"serial":1,"lowest":0,"for_credit":false,'
+        b'"count":0,"path":[[0,%s],[1,%s]]}' % (_BARE, _BARE),
+    ),
+    "CycleFound": (control.CycleFound(b"Lside"), b'{"type":"CycleFound","route":"Lside"}'),
+    "Failure left to its finder": (
+        control.Failure((), (), 3),
+        b'{"type":"Failure","causes":[],"finder":3}',
     ),
     "Finished": (control.Finished(), b'{"type":"Finished"}'),
     "Ping": (control.Ping(), b'{"type":"Ping"}'),
@@ -122,6 +135,11 @@ _HELLO = (
 
 HANDSHAKE = NOTICES | {
     "Hello": (_WHO, _HELLO),
+    "Hello of a real process": (
+        attrs.evolve(_WHO, features=("shared-memory",), process=ProcessInfo("ab12", "f0", 1500)),
+        _HELLO[:-1] + b',"features":["shared-memory"],'
+        b'"process":{"type":"ProcessInfo","token":"ab12","cores":"f0","quota":1500}}',
+    ),
     "Register": (
         hello.Register(_WHO, "mesh", "job", "NATIVE", ("::1", 29401)),
         b'{"type":"Register","hello":%s,"name":"mesh","job":"job","wire":"NATIVE",'

@@ -81,8 +81,8 @@ class Program:
 
 
 PROGRAMS = {
-    "native-2-pair": Program(every_call, 2, Settings(window=1000), (0, 1)),
-    "native-2-three": Program(every_call, 3, Settings(), (0, 1, 2)),
-    "native-2-tree": Program(over_a_tree, 17, Settings(), (0, 1, 16)),
+    "native-3-pair": Program(every_call, 2, Settings(window=1000), (0, 1)),
+    "native-3-three": Program(every_call, 3, Settings(), (0, 1, 2)),
+    "native-3-tree": Program(over_a_tree, 17, Settings(), (0, 1, 16)),
     "ts-three": Program(rust_calls, 3, Settings(wire=Wire.TS_COLLECTIVE), (0, 1, 2)),
 }

@@ -1,7 +1,8 @@
 """Records and loads whole sessions: every write of every rank, in order.
 
 `python -m tests.core.wire.recording` records the programs that have no session yet. A released
-version's sessions are never recorded again: they stand for that release.
+version's sessions are never recorded again: they stand for that release until a new wire version
+replaces them.
 """
 
 import itertools

@@ -12,6 +12,7 @@ from trio_collective import Settings, open_mesh
 from trio_collective._core.api import arrays, blocks, rows
 from trio_collective._core.connect import attempt
 from trio_collective._core.engine import outcome, session, waits, writer
+from trio_collective._core.errors import Cause
 from trio_collective._core.wire import control, hello, limits
 
 from . import spec
@@ -74,7 +75,7 @@ def test_the_thresholds_are_the_codes():
 @pytest.mark.parametrize(
     ("heading", "union"),
     [
-        ("Cause", control.Cause),
+        ("Cause", Cause),
         ("Handshake message", hello.Handshake),
         ("Control message", control.Control),
     ],

@@ -5,6 +5,7 @@ import typing
 import pytest
 
 from trio_collective import Tag
+from trio_collective._core.errors import Cause
 from trio_collective._core.wire import control, hello, native, ts
 
 from . import golden, spec
@@ -18,7 +19,7 @@ ACCEPTOR = hello.Greeting(1, True, bytes(range(32, 64)))
 @pytest.mark.parametrize(
     ("union", "table"),
     [
-        (control.Cause, golden.CAUSES),
+        (Cause, golden.CAUSES),
         (control.Control, golden.CONTROL),
         (hello.Handshake, golden.HANDSHAKE),
     ],
@@ -29,7 +30,7 @@ def test_every_message_is_pinned(union, table):
 
 
 def test_the_greeting():
-    data = bytes.fromhex("5452434f 0200 01 00") + bytes(range(32))
+    data = bytes.fromhex("5452434f 0300 01 00") + bytes(range(32))
     assert hello.Greeting(hello.VERSION, True, bytes(range(32))).encode() == data
     data = data[:4] + b"\1" + data[5:]  # every version's has this layout
     assert hello.Greeting.decode(data) == DIALLER

@@ -39,20 +39,20 @@ async def refusal_by_dialler(*answer, settings=None):
     return str(cause)
 
 
-@pytest.mark.parametrize("version", [0, 1, 3, 2**16 - 1])
+@pytest.mark.parametrize("version", [0, 1, 2, 4, 2**16 - 1])
 async def test_an_acceptor_tells_another_version_its_own_and_names_both(autojump_clock, version):
     async def script(peer):
         await peer.send(spec.greeting(version))
-        assert (await peer.expect("Greeting"))["version"] == 2
+        assert (await peer.expect("Greeting"))["version"] == 3
 
     cause = await cause_of(script)
     assert type(cause) is HandshakeError
-    assert f"version {version} of the native wire, and this rank version 2" in str(cause)
+    assert f"version {version} of the native wire, and this rank version 3" in str(cause)
 
 
 async def test_a_dialler_names_both_versions(autojump_clock):
-    refusal = await refusal_by_dialler(spec.greeting(1))
-    assert "version 1 of the native wire, and this rank version 2" in refusal
+    refusal = await refusal_by_dialler(spec.greeting(2))
+    assert "version 2 of the native wire, and this rank version 3" in refusal
 
 
 async def test_each_wire_names_the_other(autojump_clock):

@@ -103,14 +103,15 @@ def names_a_route(how, name):
         "Credit": {"consumed": 0},
         "WantCredit": {},
         "Inquiry": {"group": 0, "serial": 1},
-        "Probe": {"serial": 1, "path": [[1, spec.tag()]], "for_credit": False, "count": 0},
+        "Probe": {"origin": 1, "serial": 1, "lowest": 1, "for_credit": False, "count": 0},
+        "CycleFound": {},
     }
     if how in fields:
         return spec.control(how, route=name, **fields[how])
     return spec.first(name.encode(), b"", 0, b"x", 1 if how == "frame" else 2)
 
 
-WAYS_TO_NAME_A_ROUTE = ["frame", "first piece", "Credit", "WantCredit", "Inquiry", "Probe"]
+WAYS_TO_NAME_A_ROUTE = ["frame", "first piece", "Credit", "WantCredit", "Inquiry", "Probe", "CycleFound"]
 
 
 @pytest.mark.parametrize("how", WAYS_TO_NAME_A_ROUTE)

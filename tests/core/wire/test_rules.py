@@ -22,7 +22,7 @@ from trio_collective._core.api import arrays, rows
 from trio_collective._core.wire import limits, records
 from trio_collective._core.wire.control import Control
 
-from . import spec
+from . import golden, spec
 from .script import assert_refused, cause_of, play, saying
 
 BROADCAST = spec.signature("broadcast", root=1)
@@ -31,8 +31,8 @@ FINISHED = spec.control("Finished")
 
 
 def probe(ranks, **changes):
-    fields = {"route": "", "serial": 1, "for_credit": False, "count": 0} | changes
-    return spec.control("Probe", **{"path": [[rank, spec.tag()] for rank in ranks]} | fields)
+    fields = {"route": "", "origin": 1, "serial": 1, "lowest": 1, "for_credit": False, "count": 0}
+    return spec.control("Probe", **{"path": [[rank, spec.tag()] for rank in ranks]} | fields | changes)
 
 
 def notice(cause):
@@ -78,7 +78,9 @@ BREACHES = {
     "finishing inside a payload": (BEGUN + FINISHED, "inside a payload"),
     "goodbye before finishing": (spec.control("Goodbye"), "goodbye before"),
     "goodbye before this rank has finished": (FINISHED + spec.control("Goodbye"), "goodbye before"),
-    "a probe with no path": (probe([]), "probe whose path"),
+    "a probe from no rank": (probe([], origin=2), "probe whose path"),
+    "a probe whose lowest is no rank": (probe([], lowest=-1), "probe whose path"),
+    "a notice that refers to no rank": (spec.control("Failure", causes=[], finder=2), "no cause"),
     "a probe longer than the mesh": (probe([1, 0, 1]), "probe whose path"),
     "a probe through no rank": (probe([2]), "probe whose path"),
     "a probe through a negative rank": (probe([-1]), "probe whose path"),
@@ -257,20 +259,40 @@ async def test_mail_that_is_no_object_is_a_decode_error(autojump_clock):
 
 @pytest.mark.parametrize(
     ("lie", "outcome"),
-    [({}, Deadlock), ({"serial": 99}, PeerClosed), ({"count": 1}, PeerClosed)],
-    ids=["as it left", "another serial", "a frame on its way"],
+    [({}, Deadlock), ({"serial": 0}, PeerClosed), ({"count": 1}, PeerClosed)],
+    ids=["as it left", "an old serial", "a frame on its way"],
 )
 async def test_only_a_current_probe_that_comes_home_is_a_deadlock(autojump_clock, lie, outcome):
     async def script(peer):
         await peer.join()
+        first = await peer.expect("Probe")
+        assert "path" not in first
+        await peer.send(probe([], origin=0, lowest=0, serial=first["serial"]))
         sent = await peer.expect("Probe")
         path = [*sent["path"], [1, spec.tag()]]
-        await peer.send(probe([], **{"path": path, "serial": sent["serial"]} | lie))
+        await peer.send(probe([], **{"origin": 0, "path": path, "serial": sent["serial"]} | lie))
         await wait_all_tasks_blocked()
         await peer.stream.send_eof()
 
     cause = await cause_of(script, body=lambda mesh: mesh.world.broadcast(root=1), within=3)
     assert type(cause) is outcome
+
+
+@pytest.mark.parametrize(("delay", "kind"), [(0.5, Deadlock), (1.5, PeerClosed)])
+async def test_a_notice_with_no_cause_means_to_wait_for_its_finder(autojump_clock, delay, kind):
+    async def follower(peer):
+        await peer.join()
+        await trio.sleep(1)
+        await peer.send(spec.control("Failure", causes=[], finder=2))
+        await peer.stream.send_eof()
+
+    async def finder(peer):
+        await peer.join()
+        await trio.sleep(1 + delay)
+        await peer.send(notice(golden.parsed_cause("Deadlock")))
+
+    cause = await cause_of(follower, finder, within=4)
+    assert (type(cause), cause.rank) == (kind, 1 if kind is Deadlock else 2)
 
 
 # What one peer says must not make this rank break a rule towards another, and take the blame.

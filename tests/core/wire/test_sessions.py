@@ -82,7 +82,7 @@ async def test_a_live_rank_takes_its_part_in_a_recorded_session(autojump_clock, 
 
 
 def test_the_sessions_hold_pieces_credit_and_an_ending():
-    writes = [data for _, _, data in load("native-2-pair")]
+    writes = [data for _, _, data in load("native-3-pair")]
     assert Counter(data[0] for data in writes)[spec.MORE] > 1
     for name in ("Credit", "WantCredit", "Stop", "Finished", "Goodbye"):
         assert any(b'{"type":"%s"' % name.encode() in data[:60] for data in writes)

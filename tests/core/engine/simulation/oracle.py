@@ -214,7 +214,8 @@ class _Trial:
         since, limit, links = history.struck_at, _PROMPTLY, 3
         if fault.kind is Kind.DEADLOCK:
             require(len(history.came_to_rest) == len(fault.step.ranks), "a Deadlock came early")
-            since, links = max(history.came_to_rest.values()), links + len(fault.step.ranks)
+            # One probe goes round, its origin tells the lowest rank, and a second goes round.
+            since, links = max(history.came_to_rest.values()), links + 2 * len(fault.step.ranks) + 1
         elif fault.kind is Kind.WRONG_CALL:
             # It shows only when the other members get there, so count from the first to know.
             since = min(other.left_at for other in self.failed)

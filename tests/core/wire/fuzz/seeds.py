@@ -53,15 +53,17 @@ def _control():
     for index, (_, body) in enumerate(golden.CONTROL.values()):
         yield bytes([index % len(modes)]) + body
     ours, theirs = [0, spec.tag()], [1, spec.tag()]
-    probe = {"route": "", "serial": 1, "for_credit": False, "count": 0}
+    probe = {"route": "", "serial": 1, "lowest": 0, "for_credit": False, "count": 0}
     for mode in modes:
         yield _lines(
             mode,
             spec.record("Inquiry", route="", group=0, serial=1),
             spec.record("Status", route="", serial=9, entered=0, waiting_in=[], recent=[ours[1]]),
             spec.record("Credit", route="", consumed=0),
-            spec.record("Probe", path=[theirs], **probe),
-            spec.record("Probe", path=[ours, theirs], **probe),
+            spec.record("Probe", origin=1, path=[theirs], **probe),
+            spec.record("CycleFound", route=""),
+            spec.record("Probe", origin=0, **probe),
+            spec.record("Probe", origin=0, path=[ours, theirs], **probe),
             spec.record("Finished"),
         )
 
