@@ -242,7 +242,7 @@ def test_a_refused_call_did_not_happen(job):
         ("only CPU tensors.*meta", lambda: dist.all_reduce(one.to("meta"), async_op=True)),
         ("AVG does not apply to int64", lambda: dist.all_reduce(ints, ReduceOp.AVG)),
         ("BOR does not apply to float32", lambda: dist.all_reduce(one, ReduceOp.BOR)),
-        ("PREMUL_SUM takes floats", lambda: dist.all_reduce(ints, ReduceOp.PREMUL_SUM(2.0))),
+        ("PREMUL_SUM does not apply to int64", lambda: dist.all_reduce(ints, ReduceOp.PREMUL_SUM(2.0))),
         ("only by ReduceOp.SUM", lambda: dist.all_reduce(one.to_sparse(), ReduceOp.MAX)),
         ("expanded", lambda: dist.all_reduce(one.expand(2))),
         ("each of 2 ranks, not 1", lambda: dist.all_gather([one], one)),

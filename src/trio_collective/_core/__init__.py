@@ -1,7 +1,6 @@
 """The core's only door: code outside `_core` imports these names, and no others."""
 
 from .api.arguments import as_key, as_name, as_payload, check_size
-from .api.arithmetic import arithmetic_for
 from .api.group import Group
 from .api.mailbox import Mailbox, Message, T
 from .api.mesh import Mesh, depart
@@ -126,7 +125,6 @@ __all__ = [
     "WaitStatistics",
     "Wire",
     "WireError",
-    "arithmetic_for",
     "as_key",
     "as_name",
     "as_payload",

@@ -13,45 +13,41 @@ import torch
 from torch.distributed import ReduceOp
 
 from .._codecs.views import Array
-from .._core import Group, LengthMismatch, Reduce, Tag, arithmetic_for
+from .._core import Group, LengthMismatch, Reduce, Tag
 from ._tensors import Run, check_fit, check_type
 
 Step = Callable[[Group], Awaitable[None]]
 #: Some of a tensor's elements, from a start to a stop.
 Share = tuple[Run, int, int]
 
+#: Each of torch's operators as one of ours, by numpy's letter for the kind of element.
 _OPERATORS: Final = {
-    ReduceOp.SUM: Reduce.SUM,
-    ReduceOp.PREMUL_SUM: Reduce.SUM,
-    ReduceOp.AVG: Reduce.MEAN,
-    ReduceOp.PRODUCT: Reduce.PRODUCT,
-    ReduceOp.MIN: Reduce.MIN,
-    ReduceOp.MAX: Reduce.MAX,
-    ReduceOp.BAND: Reduce.AND,
-    ReduceOp.BOR: Reduce.OR,
-    ReduceOp.BXOR: Reduce.XOR,
+    ReduceOp.SUM: {"b": Reduce.OR, **dict.fromkeys("iufc", Reduce.SUM)},
+    ReduceOp.PRODUCT: {"b": Reduce.AND, **dict.fromkeys("iufc", Reduce.PRODUCT)},
+    ReduceOp.MIN: {"b": Reduce.AND, **dict.fromkeys("iuf", Reduce.MIN)},
+    ReduceOp.MAX: {"b": Reduce.OR, **dict.fromkeys("iuf", Reduce.MAX)},
+    ReduceOp.AVG: dict.fromkeys("fc", Reduce.MEAN),
+    ReduceOp.PREMUL_SUM: {"f": Reduce.SUM},
+    ReduceOp.BAND: dict.fromkeys("biu", Reduce.AND),
+    ReduceOp.BOR: dict.fromkeys("biu", Reduce.OR),
+    ReduceOp.BXOR: dict.fromkeys("biu", Reduce.XOR),
 }
 
 
 class _Reduction:
     """A `ReduceOp` that applies to a tensor's type; any other is a `TypeError`."""
 
-    def __init__(self, op: Any, run: Run) -> None:
+    def __init__(self, op: Any, like: Run) -> None:
         kind = getattr(op, "op", op)
-        if (operator := _OPERATORS.get(kind)) is None:
-            raise TypeError(f"{kind!r} is no ReduceOp that can be applied")
-        try:
-            arithmetic_for(operator.name, run.element)
-        except TypeError as error:
-            raise TypeError(f"ReduceOp.{kind.name} does not apply to {run}: {error}") from None
-        self.operator, self._run, self._factor = operator, run, None
-        if operator is Reduce.SUM and kind == ReduceOp.PREMUL_SUM:
-            if run.element.kind != "f":
-                raise TypeError(f"ReduceOp.PREMUL_SUM takes floats, not {run}")
-            self._factor = float(op.factor)
+        operators = _OPERATORS.get(kind, {})
+        if like.element.kind not in operators:
+            raise TypeError(f"ReduceOp.{getattr(kind, 'name', kind)} does not apply to {like}")
+        self.operator, self._like = operators[like.element.kind], like
+        premultiplies = operators is _OPERATORS[ReduceOp.PREMUL_SUM]
+        self._factor = float(op.factor) if premultiplies else None
 
-    def operand(self, block: Array) -> Any:
-        typed = self._run.typed(block)
+    def operand(self, array: Array) -> Any:
+        typed = self._like.typed(array)
         return typed if self._factor is None else torch.as_tensor(typed) * self._factor
 
 
