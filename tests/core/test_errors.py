@@ -159,6 +159,17 @@ def test_messages(error, text):
     assert str(error) == text
 
 
+def test_a_desync_says_who_skipped_a_call_that_it_refused():
+    old, refused = (attrs.evolve(REDUCE, sequence=n, refused=True) for n in (39, 41))
+    later = attrs.evolve(REDUCE, sequence=42)
+    lines = str(Desync(2, REDUCE, later, 0, {2: (old, refused, later)})).splitlines()
+    assert "  call 39, all_reduce(MAX, int64[3]) in group 'tp' (refused)" in lines
+    assert [line for line in lines if "skipped" in line] == [
+        "rank 2 skipped call 41, all_reduce(MAX, int64[3]): it refused its arguments, "
+        "and a refused call still uses up its place"
+    ]
+
+
 def test_every_leaf_has_its_parent_and_a_pinned_message():
     exported = [getattr(trio_collective, name) for name in trio_collective.__all__]
     leaves = {cls for cls in exported if isinstance(cls, type) and issubclass(cls, CollectiveError)}

@@ -1,4 +1,8 @@
-"""What ends a mesh, or keeps it from forming. Data is in attributes; text is built on demand."""
+"""The errors that end a mesh, or keep it from forming.
+
+Each holds its facts in attributes, and builds its text from them on demand. Ranks send these
+errors to each other by the names of their classes and fields, so those are part of the wire format.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Final, Self, TypeVar
@@ -14,12 +18,19 @@ _RANK_FIELDS: Final = ("rank", "observer", "waiting_for", "missing", "cycle")
 
 
 class InvalidGroup(ValueError):
-    """The ranks given do not form a group, or a mesh, that this rank can be in."""
+    """The ranks given do not form a group, or a mesh, that this rank can be in.
+
+    This is the caller's own mistake, so it is raised by itself and does not fail the mesh.
+    """
 
 
 @attrs.define(slots=False)
 class CollectiveError(Exception):
-    """One cause of a mesh's failure. It is raised inside a `CollectiveErrorGroup`."""
+    """The base class of the reasons for which a mesh fails.
+
+    These errors are always raised inside a `CollectiveErrorGroup`. Catch them with ``except*``,
+    and list them with `causes`. They can be pickled.
+    """
 
     # `situate` sets these. They are not sent to peers, since each rank has its own.
     _here: int | None = attrs.field(default=None, init=False, repr=False)
@@ -38,7 +49,11 @@ class CollectiveError(Exception):
 
     @property
     def culprits(self) -> tuple[int, ...]:
-        """The ranks whose logs or machines to look at. Empty if the error points at none."""
+        """The ranks whose logs or machines to look at.
+
+        This is the error's ``rank``, unless its class says otherwise. It is empty if the error
+        points at no rank.
+        """
         rank = getattr(self, "rank", None)
         return () if rank is None else (rank,)
 
@@ -117,7 +132,13 @@ def _quote(text: str) -> list[str]:
 
 @attrs.define(slots=False)
 class PeerClosed(CollectiveError):
-    """A rank's connection closed, or it has finished and `call` needs it."""
+    """A rank's connection closed, or that rank has finished and a call still needs it.
+
+    Attributes:
+        rank: The rank that has gone.
+        call: The call that needs it, or `None` if its connection closed without a reason, as it
+            does after a crash.
+    """
 
     rank: int
     call: Tag | None = None
@@ -133,7 +154,13 @@ class PeerClosed(CollectiveError):
 
 @attrs.define(slots=False)
 class PeerFailed(PeerClosed):
-    """A rank's block raised, or was cancelled."""
+    """A rank's block raised an exception, or was cancelled. This is a kind of `PeerClosed`.
+
+    Attributes:
+        type_name: The name of the exception's class.
+        message: The exception's text, up to 2,000 characters.
+        traceback: Its traceback as that rank would print it, up to the last 16,000 characters.
+    """
 
     type_name: str = ""
     message: str = ""
@@ -147,7 +174,11 @@ class PeerFailed(PeerClosed):
 
 @attrs.define(slots=False)
 class PeerLost(PeerClosed):
-    """A rank's host stopped answering; or, with `Settings.unresponsive`, its event loop did."""
+    """A rank has stopped answering. This is a kind of `PeerClosed`.
+
+    Either its host has been unreachable for `Settings.liveness` seconds, or its event loop has
+    been silent for `Settings.unresponsive` seconds.
+    """
 
     def __str__(self) -> str:
         return (
@@ -158,13 +189,24 @@ class PeerLost(PeerClosed):
 
 @attrs.define(slots=False)
 class Desync(CollectiveError):
-    """`rank` made the call `received` where `observer` made `expected`."""
+    """Two ranks made different calls where they had to make the same one.
+
+    The end of a block raises this too, if a call's frame was left over, or if mail came for a
+    mailbox that its receiver never opened.
+
+    Attributes:
+        rank: The rank that is out of step, as the observer sees it.
+        expected: The `Tag` of the observer's call.
+        received: The `Tag` of the other rank's call.
+        observer: The rank from whose side this is told.
+        recent: The last few calls of both ranks, by rank and oldest first. The error that a call
+            raises may lack the other rank's, which the error that leaves the block has.
+    """
 
     rank: int
     expected: Tag
     received: Tag
     observer: int | None = None
-    #: The last few calls of both ranks, oldest first.
     recent: dict[int, tuple[Tag, ...]] = attrs.field(factory=dict, repr=False)
 
     def __str__(self) -> str:
@@ -209,10 +251,15 @@ class Desync(CollectiveError):
 
 @attrs.define(slots=False)
 class Deadlock(Desync):
-    """Each rank in `cycle` waits for the next, and the last for the first."""
+    """Some ranks wait for each other in a circle. This is a kind of `Desync`.
+
+    Attributes:
+        cycle: The ranks, each of which waits for the next, and the last for the first. They are
+            also the error's ``culprits``.
+        calls: The `Tag` of the call in which each of them waits.
+    """
 
     cycle: tuple[int, ...] = ()
-    #: What each rank of `cycle` is waiting in.
     calls: tuple[Tag, ...] = ()
 
     @property
@@ -231,7 +278,15 @@ class Deadlock(Desync):
 
 @attrs.define(slots=False)
 class LengthMismatch(CollectiveError):
-    """`rank` passed `found` values to a call to which `observer` passed `expected`."""
+    """Two ranks passed different numbers of values to one call.
+
+    Attributes:
+        rank: The rank that passed ``found`` values.
+        expected: How many values the observer passed.
+        found: How many values the other rank passed.
+        observer: The rank from whose side this is told.
+        call: The `Tag` of the observer's call.
+    """
 
     rank: int
     expected: int
@@ -250,12 +305,19 @@ class LengthMismatch(CollectiveError):
 
 @attrs.define(slots=False)
 class Abandoned(CollectiveError):
-    """`rank` was cancelled half-way through `call`, while it waited for other ranks."""
+    """A rank was cancelled half-way through a call, of which other members have a part.
+
+    Attributes:
+        rank: The rank that was cancelled.
+        call: The `Tag` of that call.
+        waiting_for: The ranks that held the call up. They are also the error's ``culprits``.
+        activity: What each of them was doing, in words and by rank. Finding that out takes a
+            moment, so read this and ``waiting_for`` once the block has ended.
+    """
 
     rank: int
     call: Tag
     waiting_for: tuple[int, ...]
-    #: What each rank of `waiting_for` was in, or last did.
     activity: dict[int, str] = attrs.field(factory=dict, repr=False)
 
     @property
@@ -278,7 +340,13 @@ class Abandoned(CollectiveError):
 
 @attrs.define(slots=False)
 class DecodeError(CollectiveError):
-    """An object that `rank` sent could not be decoded."""
+    """An object that one rank sent could not be decoded by another.
+
+    Attributes:
+        rank: The sender.
+        reason: What the codec said.
+        observer: The rank that could not decode the object.
+    """
 
     rank: int
     reason: str = ""
@@ -291,10 +359,15 @@ class DecodeError(CollectiveError):
 
 @attrs.define(slots=False)
 class ConnectTimeout(CollectiveError):
-    """The ranks in `missing` did not connect in time."""
+    """Some ranks did not connect in time.
+
+    Attributes:
+        missing: Those ranks. They are also the error's ``culprits``.
+        details: Lines that say what went wrong meanwhile, such as dials that failed and callers
+            that were turned away.
+    """
 
     missing: tuple[int, ...]
-    #: What went wrong meanwhile: failed dials, and callers that were turned away.
     details: tuple[str, ...] = ()
 
     @property
@@ -308,7 +381,14 @@ class ConnectTimeout(CollectiveError):
 
 @attrs.define(slots=False)
 class HandshakeError(CollectiveError):
-    """Ranks disagree about the mesh: its size, who is which rank, the version or the secret."""
+    """Ranks disagree about the mesh that they are forming.
+
+    They may differ on its size, on who is which rank, on the wire's version, on the secret or on
+    TLS. The members of a team may also differ on its voters or its name.
+
+    Attributes:
+        reason: What differs, and what to do about it.
+    """
 
     reason: str
 
@@ -318,7 +398,12 @@ class HandshakeError(CollectiveError):
 
 @attrs.define(slots=False)
 class TransportError(CollectiveError):
-    """A socket error that no other cause describes, or bytes that are no frame."""
+    """A socket failed in some other way, or a peer broke the wire's format or one of its limits.
+
+    Attributes:
+        reason: What happened.
+        rank: The peer, or `None` if the fault is not in one connection.
+    """
 
     reason: str
     rank: int | None = None
@@ -331,7 +416,12 @@ class TransportError(CollectiveError):
 
 @attrs.define(slots=False)
 class NoQuorum(CollectiveError):
-    """A team could form no generation in time. Both attributes hold members' addresses."""
+    """A team could form no generation in time.
+
+    Attributes:
+        reached: The addresses of the voters that this member could count on.
+        voters: The addresses of all the voters.
+    """
 
     reached: tuple[str, ...]
     voters: tuple[str, ...]
@@ -366,14 +456,21 @@ Cause = (
 
 
 class CollectiveErrorGroup(ExceptionGroup[CollectiveError]):
-    """Why a mesh ended, or never formed. It keeps its type when `except*` splits it."""
+    """The `ExceptionGroup` that says why a mesh ended, or never formed.
+
+    Its leaves are `CollectiveError` instances. It keeps its type when ``except*`` splits it.
+    """
 
     def derive(self, excs: Sequence[CollectiveError], /) -> Self:  # type: ignore[override]
+        """:meta private:"""
         return type(self)(self.message, excs)
 
 
 def causes(exception: BaseException) -> list[CollectiveError]:
-    """Return the `CollectiveError`s in any nest of exception groups, each once."""
+    """List each `CollectiveError` in an exception once, however deep in groups it lies.
+
+    The list is empty if there is none, so this also tells a mesh's failure from any other error.
+    """
     if isinstance(exception, BaseExceptionGroup):
         return list(dict.fromkeys(leaf for part in exception.exceptions for leaf in causes(part)))
     return [exception] if isinstance(exception, CollectiveError) else []

@@ -114,6 +114,10 @@ async def test_in_the_name_of_a_mailbox_left_unread(autojump_clock, caplog):
         await saying(spec.mail(NASTY.encode(), b""))(peer)
         await peer.finish()
 
-    await play(script, body=nothing)
+    async def opens_it(mesh):
+        mesh.mailbox(NASTY)
+
+    await play(script, body=opens_it)
     [warning] = caplog.messages
     assert_harmless(warning)
+    assert_error_harmless(await cause_of(script, body=nothing))

@@ -1,7 +1,6 @@
 """What the layers outside the core may ask of a mesh, beyond its public methods."""
 
 from collections.abc import Collection, Mapping
-from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
 import trio
@@ -11,7 +10,6 @@ from ..tag import MAIL_RECEIVE, MAIL_SEND, Tag
 from .call import Call
 from .engine import Engine
 from .inquiry import PATIENCE
-from .timers import RoutineTimer
 from .waits import Wait
 
 _E = TypeVar("_E", bound=CollectiveError)
@@ -94,6 +92,3 @@ class MeshHandle:
             return f"waiting in {waits.replace(', waiting for ', ', for ')}"
         recent = self._waits.recent_calls()
         return f"in no call; its last was {names.call(recent[-1])}" if recent else "in no call yet"
-
-    def stall_timer_paused(self) -> AbstractContextManager[None]:
-        return RoutineTimer.hidden()

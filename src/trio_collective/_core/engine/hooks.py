@@ -3,7 +3,6 @@
 import os
 import socket
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Protocol
 
@@ -31,8 +30,6 @@ class Observed(Protocol):
 
     def describe(self) -> str:
         """Say in one line what this rank is waiting in, or last did."""
-
-    def stall_timer_paused(self) -> AbstractContextManager[None]: ...
 
 
 #: Called with each mesh that is opened in this context.

@@ -1,4 +1,8 @@
-"""Asks other ranks what they are doing. Their receive tasks answer, whatever their bodies do."""
+"""Asks other ranks what they are doing, for a stall report or for an error.
+
+The answers come from their receive tasks, so a rank answers whatever its body is waiting for. Only
+a rank whose event loop is blocked stays silent, and that is worth reporting too.
+"""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -16,6 +20,7 @@ from .waits import Waits
 
 #: Seconds, beyond two round trips, by which asking the other ranks may delay a failure.
 PATIENCE: Final = 0.25
+#: The most waits in one answer, and the most characters that describe one rank's activity.
 _WAITS_TOLD: Final = 6
 _ACTIVITY_LENGTH: Final = 600
 #: A round trip that seems longer says more about a busy peer than about the network.
@@ -23,6 +28,7 @@ _LONGEST_ROUND_TRIP: Final = 10.0
 
 
 def two_round_trips(peers: Iterable[Peer]) -> float:
+    """The seconds to allow for the network, when waiting for an answer from any of `peers`."""
     return 2 * min(max((peer.round_trip for peer in peers), default=0), _LONGEST_ROUND_TRIP)
 
 
@@ -55,7 +61,7 @@ class Inquirer:
     async def ask(self, ranks: Iterable[int], about: Tag, patience: float) -> dict[int, Status]:
         """Return the status of each of `ranks` that answers in `patience` and two round trips."""
         peers = [self._peers[rank] for rank in ranks if rank in self._peers]
-        # The tag may be a peer's, and JSON can carry a lone surrogate.
+        # The tag may have come from a peer as JSON, which can hold text that UTF-8 cannot.
         route = LANE + about.lane.encode(errors="replace") if about.lane else DEFAULT_LANE
         question = _Question(route, next(self._serials))
         for peer in peers:
@@ -88,6 +94,7 @@ class Inquirer:
         peer.tell(status, inquiry.route)
 
     def on_status(self, peer: Peer, status: Status) -> None:
+        # A newer inquiry may have replaced an unsent one, so an answer serves earlier serials too.
         for question in self._open:
             if question.route == status.route and question.serial <= status.serial:
                 question.answers[peer.rank] = status

@@ -1,4 +1,9 @@
-"""Point-to-point messages: any number of tasks at once, and no sequence numbers."""
+"""Point-to-point messages.
+
+Mail travels on the same channels as a collective's frames, under the same credit, but it has no
+signature or sequence number, and any number of tasks may send and receive at once. Mail from a
+rank to itself goes straight into an inbox of its own.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +22,8 @@ from .state import State
 from .waits import Queue, SimpleWait, Wait, Waits
 from .writer import SMALL, Outgoing, Parcel
 
-#: Seconds for which a receiver outlasts its source, since a stop may be about to cancel it.
+#: Seconds for which a waiting receive goes on after its senders have finished, before it fails
+#: the mesh. They may have finished for a stop, for which this rank is about to cancel the receive.
 _RECEIVERS_GRACE: Final = 1.0
 
 
@@ -25,9 +31,9 @@ class MailEnd:
     """This rank's end of one mailbox.
 
     Invariants:
-    - Nothing can come between taking a message and returning it.
-    - A receiver sleeps only while there is no mail for it. Each message wakes the first that
-      waits for its source, and the first that waits for any.
+    - There is no checkpoint between taking a message and returning it, so none is ever lost.
+    - A receiver sleeps only while there is no mail for it. Each message wakes the first receiver
+      that waits for its source, and the first that waits for any source.
     """
 
     def __init__(
@@ -107,7 +113,7 @@ class MailEnd:
             await state.refuse()
         await checkpoint_if_cancelled()
         grace = 0 if self._have_finished(source) else _RECEIVERS_GRACE
-        # The turn is given up first, so that nothing can come between taking and returning.
+        # Yield to other tasks now, since that is no longer safe once a message has been taken.
         if not await self._poll(source):
             await cancel_shielded_checkpoint()
         if state.closed:
@@ -120,7 +126,7 @@ class MailEnd:
         return inbox.rank, inbox.take()[2]
 
     async def _poll(self, source: int | None) -> bool:
-        """Poll for mail that can come on only one link. Returns whether it did."""
+        """Poll for mail, if only one link can bring it. Return whether this polled at all."""
         if source is None and len(self._channels) == 1:
             source = 1 - self._own.rank
         channel, poller = self._channels.get(-1 if source is None else source), self._poller
@@ -141,7 +147,11 @@ class MailEnd:
         return all(channel.peer.finished for channel in self._channels.values())
 
     async def _wait_for_mail(self, source: int | None, grace: float | None) -> Inbox:
-        """Once the senders have finished, fail after `grace` seconds; with None, end at once."""
+        """Sleep until there is mail, and return the inbox that has it.
+
+        If the senders have all finished, this fails the mesh after `grace` seconds. With a `grace`
+        of None, it raises `EndOfChannel` instead.
+        """
         senders = [rank for rank in self._channels if source in (None, rank)]
         queue = self._route.receivers.setdefault(source, Queue())
         wait, give_up_at = self._new_wait(MAIL_RECEIVE, source), math.inf
@@ -171,7 +181,7 @@ class MailEnd:
 
     def _new_wait(self, kind: str, rank: int | None) -> Wait:
         ranks = [] if rank is None else [rank]
-        # Waiting for mail is how a worker idles.
+        # Waiting for mail is how a worker idles, so it is never logged as a stall.
         quiet = kind == MAIL_RECEIVE
         return SimpleWait(self._tags[kind], ranks.copy, self._waits.now(), quiet=quiet)
 

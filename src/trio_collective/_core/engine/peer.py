@@ -1,4 +1,9 @@
-"""The other ranks: each one's link, the receive task that alone reads it, and what it has said."""
+"""The other ranks: each one's link, the two tasks that serve it, and what that rank has said.
+
+A peer's receive task is the only reader of its link. It feeds what it reads to a decoder, which
+calls back here: `admit` for a message, which then goes into the memory channel of its route, and
+`control` for a control message, which goes to the session.
+"""
 
 from collections.abc import Callable, Hashable
 from typing import Final, Protocol
@@ -33,10 +38,11 @@ class Supervisor(Protocol):
 
 
 class Peer:
-    """Owns one link, with its writer, decoder and channels. It reports, and judges nothing.
+    """Owns one link, with its writer, decoder and channels. The session decides what events mean.
 
     Invariants:
-    - Only `receive` reads the link, and only the writer writes to it, once it has settled.
+    - Only `receive` reads the link, and only the writer writes to it. Neither starts until the
+      link has settled, which may replace it with a faster one.
     - `read_to_end` is set however `receive` ends.
     """
 
@@ -44,21 +50,25 @@ class Peer:
         self, session: Supervisor, rank: int, link: Link, window: int, round_trip: float
     ) -> None:
         self._session, self.rank, self.link = session, rank, link
-        #: What it accepts unconsumed, and the seconds that its handshake's quickest answer took.
-        self.window, self.round_trip = window, round_trip
+        #: How many unconsumed bytes the peer accepts on each route.
+        self.window = window
+        #: The seconds that its quickest answer in the handshake took.
+        self.round_trip = round_trip
         self.writer = Writer(session.wire, session.peers.changed)
         self.decoder = session.wire.decoder(self, session.max_payload)
         self.channels: dict[bytes, Channel] = {}
         self._settled = trio.Event()
-        #: It is connected to every rank.
+        #: The peer has said that it is connected to every rank.
         self.ready = False
-        #: No more data will come.
+        #: Its body has ended, so no more data will come from it.
         self.finished = False
         #: It has said goodbye, or why it failed, so its connection may now close.
         self.signed_off = False
         #: It has finished and closed without waiting for this rank.
         self.departed = False
+        #: The receive task has ended its reading, for whatever reason.
         self.read_to_end = False
+        #: It has stopped answering, so closing the link must not wait for it.
         self.lost = False
 
     def channel(self, key: bytes) -> Channel:
@@ -71,6 +81,7 @@ class Peer:
         self.writer.send_control(control_frame(message), (type(message).__name__, key))
 
     def admit(self, route: bytes, size: int) -> Channel:
+        """Count an arriving message against the window, and return the channel that it goes to."""
         channel = self.channels.get(route) or self.channel(route)
         if self.finished:
             raise WireError("data after the end of its block")
@@ -107,7 +118,7 @@ class Peer:
         await self._settled.wait()
         await self.writer.run(self.link)
         if self.writer.error is not None:
-            # The receive task should judge, once it has read all that the peer said.
+            # Give the receive task time to read what the peer said last, which may be the cause.
             await trio.sleep(OTHER_DIRECTION)
             if not self.read_to_end:
                 await self._session.on_ended(self, diagnose(self.rank, self.writer.error))
@@ -125,6 +136,7 @@ class Peers(dict[int, Peer]):
         return tuple(r for r in range(self.size) if r != self.rank and r not in self)
 
     def changed(self) -> None:
+        """Have the tasks that wait here look at their conditions again."""
         if self._changes:
             self._changes.unpark_all()
 
@@ -133,7 +145,7 @@ class Peers(dict[int, Peer]):
             await self._changes.park()
 
     async def wait_until_each(self, condition: Callable[[Peer], bool]) -> None:
-        """For a condition that stays true of a peer, which is then not asked again."""
+        """Wait until a condition has held of every peer. Once true, it must stay true."""
         for peer in list(self.values()):
             while not condition(peer):
                 await self._changes.park()

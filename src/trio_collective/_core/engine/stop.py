@@ -1,4 +1,8 @@
-"""The request, by any rank, that every rank stop."""
+"""The request, by any rank, that every rank stop.
+
+A request only sets a flag and wakes whoever waits for it. It is up to the program, or to `ticks`,
+to find a point at which all the ranks can stop together.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -24,7 +28,8 @@ class StopRequest:
         self.requested = True
         if self._state.phase is Phase.DISOWNED:
             return
-        # The engine's code is protected, so a signal handler that has interrupted it is too.
+        # A signal handler may have interrupted the engine in the middle of writing a frame. The
+        # engine's code is protected from Ctrl-C, and so is such a handler, which gives it away.
         if (
             trio.lowlevel.in_trio_task()
             and trio.lowlevel.current_trio_token() is self._token
@@ -37,8 +42,9 @@ class StopRequest:
 
     @enable_ki_protection
     def pass_on(self) -> None:
-        """Tell the peers of a request of this rank's, if there is one that they lack."""
-        # Also while this rank waits at the end of its block, perhaps for that very stop.
+        """Tell the peers that this rank has requested a stop, unless they already know of one."""
+        # This also runs while this rank waits at the end of its block, since the others may be
+        # waiting for that very stop.
         if self.requested and not self._known_to_all:
             self.heard()
             if not self._state.decided.is_set():

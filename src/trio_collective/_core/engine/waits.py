@@ -1,4 +1,9 @@
-"""The tasks that wait on their peers, and the lanes and mailboxes on which they wait."""
+"""The tasks that wait on their peers, and the lanes and mailboxes on which they wait.
+
+A waiting call does not sleep in a memory channel's `receive`, because it may need frames from many
+channels, and must also wake when the mesh fails. It sleeps as a `Wait`. Whoever puts a frame in a
+channel wakes the wait on that route, which then takes whatever has come.
+"""
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
@@ -17,8 +22,8 @@ from .timers import RoutineTimer
 
 RECENT_CALLS: Final = 6
 
-#: Hears of each wait that ends: its tag less the sequence number, that number, when it began
-#: and ended, and the rank that it waited for last.
+#: Is called when a wait ends, with its tag less the sequence number, that number, the times at
+#: which it began and ended, and the rank that it waited for last.
 WaitListener = Callable[[Tag, int, float, float, int | None], None]
 
 
@@ -48,7 +53,7 @@ class Wait(ABC):
             reschedule(task)
 
     def moved(self) -> None:
-        """Something that it waited for has happened."""
+        """Note that something that this waited for has happened, and wake it."""
         self.wake()
 
     async def sleep(self) -> None:
@@ -61,7 +66,7 @@ class Wait(ABC):
 
 
 class SimpleWait(Wait):
-    """A wait that is no collective."""
+    """A wait for mail, for a stop or for the end of the block: anything but a collective."""
 
     __slots__ = ("_awaited", "_tag")
 
@@ -80,7 +85,7 @@ class SimpleWait(Wait):
 
 
 class Queue:
-    """Waits of which one can use each event, so that an event wakes only the first."""
+    """Waits that compete for the same events. Only one can use each, so only the first is woken."""
 
     def __init__(self) -> None:
         self._sleepers: OrderedDict[Wait, None] = OrderedDict()
@@ -95,7 +100,7 @@ class Queue:
     def wake_first(self) -> None:
         while self._sleepers:
             wait, _ = self._sleepers.popitem(last=False)
-            # One that has just been cancelled would waste the event.
+            # Skip a wait that has just been cancelled, since it would waste the event.
             if wait._task is not None:
                 return wait.wake()
 
@@ -109,10 +114,11 @@ class Route:
         self.key, self.name, self.is_mailbox = key, route_name(key), key.startswith(MAILBOX)
         #: A lane's call in progress.
         self.call: Wait | None = None
-        #: A mailbox's receivers, by the rank that they wait for; None for any.
+        #: A mailbox's receivers, by the rank that they wait for. The key None means any rank.
         self.receivers: dict[int | None, Queue] = {}
         #: Each group's last sequence number.
         self.sequences: dict[int | str, int] = {}
+        #: For the statistics: the calls made here, and the seconds that they waited.
         self.calls = 0
         self.waited = 0.0
 
@@ -160,7 +166,7 @@ class Waits:
 
     @contextmanager
     def during(self, wait: Wait, mailbox: Route | None = None) -> Iterator[None]:
-        """Count a wait that is no collective among those in progress."""
+        """Count a `SimpleWait` among the waits in progress, for as long as the block lasts."""
         self._others[wait] = None
         self.watch(wait)
         awaited = wait.awaited() if self.listeners else []

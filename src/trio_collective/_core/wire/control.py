@@ -1,4 +1,7 @@
-"""The native wire's control messages. Their class and field names are the format."""
+"""The native wire's control messages. Each docstring is in the voice of the rank that sends it.
+
+The names of these classes and of their fields go on the wire, so changing one changes the format.
+"""
 
 import attrs
 
@@ -140,7 +143,10 @@ Control = (
 
 
 def encode_failure(notice: Failure, limit: int) -> bytes:
-    """As much of a notice as fits in `limit`: one that broke it would get its sender blamed."""
+    """Encode as much of a notice as fits in `limit` bytes.
+
+    A longer notice would break the format, and its receivers would then blame its sender.
+    """
     for causes, recent in ((notice.causes[:MAX_RANKS], notice.recent), (notice.causes[:1], ())):
         body = records.dumps(Failure(causes, recent, notice.finder))
         if len(body) <= limit:

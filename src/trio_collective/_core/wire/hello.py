@@ -13,14 +13,14 @@ from .process import ProcessInfo
 
 MAGIC: Final = b"TRCO"
 VERSION: Final = 3
-#: A feature that a hello may list: the two ranks try to move, if they name the same host.
+#: A feature. Two ranks that both list it, and name the same host, try to move to shared memory.
 SHARED_MEMORY: Final = "shared-memory"
 NONCE_SIZE: Final = 32
 PROOF_SIZE: Final = 32
-#: In place of the acceptor's proof: the dialler's was wrong.
+#: The acceptor sends this in place of its own proof, if the dialler's proof was wrong.
 REFUSAL: Final = bytes(PROOF_SIZE)
 
-# This layout holds for every version, so that any two can name each other's.
+# This layout holds for every version, so that two ranks that differ can still name both versions.
 _GREETING: Final = struct.Struct(f"<4sHBx{NONCE_SIZE}s")
 GREETING_SIZE: Final = _GREETING.size
 _LENGTH: Final = struct.Struct("<I")
@@ -60,7 +60,7 @@ def proof(secret: str | bytes, role: bytes, dialler: Greeting, acceptor: Greetin
 
 @attrs.frozen
 class Hello:
-    """Who I am. The dialler says it first; the acceptor's is its welcome."""
+    """Who I am. The dialler says this first, and the acceptor answers with its own to admit it."""
 
     rank: int
     size: int

@@ -1,4 +1,4 @@
-"""Bounds on what a peer can make this rank hold. docs/limits.md lists them for users."""
+"""Bounds on what a peer can make this rank keep in memory. docs/limits.md lists them for users."""
 
 from typing import Final
 
@@ -23,7 +23,7 @@ class WireError(Exception):
 
 
 def check_tag(tag: Tag) -> Tag:
-    """Bound a peer's tag, since this rank may show it, and pass it on."""
+    """Refuse a peer's tag if it is too large for this rank to show, or to pass on to others."""
     for text in (tag.kind, tag.group, tag.op, tag.dtype, tag.label, tag.lane):
         if isinstance(text, str) and len(text.encode(errors="replace")) > MAX_NAME:
             raise WireError(f"a name over the limit of {MAX_NAME} bytes")

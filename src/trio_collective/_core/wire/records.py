@@ -21,6 +21,7 @@ from .members import Runs, from_runs, to_runs
 __all__ = ["WireError", "dumps", "loads"]
 
 Loader = Callable[[Any], Any]
+#: A tag's members are written as runs, so that a tag does not grow with its group.
 _MEMBERS = attrs.fields(Tag).members
 
 
@@ -37,6 +38,7 @@ def loads(annotation: Any, data: bytes) -> Any:
 
 
 def _plain(value: object) -> object:
+    """Convert a value to what `json` can write. A dict becomes a list of pairs."""
     if isinstance(value, bytes):
         return value.decode()
     if isinstance(value, tuple):
@@ -64,6 +66,7 @@ def _expect(value: Any, cls: type) -> Any:
 
 @functools.cache
 def _loader(annotation: Any) -> Loader:
+    """Make a function that checks a parsed JSON value, and converts it to the annotated type."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is types.UnionType or annotation is CollectiveError:
         options = arguments or (annotation,)

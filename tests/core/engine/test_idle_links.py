@@ -1,0 +1,75 @@
+"""An idle TCP link is kept open through proxies, and that hides no stuck test."""
+
+from unittest.mock import AsyncMock
+
+import pytest
+import trio
+
+from trio_collective import Listener, PeerClosed, Reduce, causes, open_mesh
+from trio_collective._core.engine.watchdog import Watchdog
+from trio_collective.testing import FakeNetwork, open_cluster, run_ranks
+
+HOUR = 3600
+
+
+async def proxy(client):
+    """Pass bytes to and from rank 0, and hang up when either direction is quiet for a minute."""
+
+    async def pump(source, sink):
+        with trio.move_on_after(60) as quiet:
+            async for data in source:
+                quiet.deadline = trio.current_time() + 60
+                await sink.send_all(data)
+            return await sink.send_eof()
+        nursery.cancel_scope.cancel()
+
+    server = await trio.open_tcp_stream("rank0", 7000)
+    async with client, server, trio.open_nursery() as nursery:
+        nursery.start_soon(pump, client, server)
+        nursery.start_soon(pump, server, client)
+
+
+async def idle_behind_a_proxy(late_by=0):
+    """Return each rank's sum, or its causes. Rank 1 reaches rank 0 through the proxy."""
+
+    async def rank_main(rank):
+        listener = await Listener.bind(f"rank{rank}", 7000)
+        await trio.sleep(1 + late_by * (rank == 2))
+        addresses = ["rank3:7000" if rank == 1 else "rank0:7000", "rank1:7000", "rank2:7000"]
+        try:
+            async with open_mesh(rank, listener, addresses, timeout=HOUR) as mesh:
+                await trio.sleep(2 * HOUR)
+                return await mesh.world.all_reduce(1, Reduce.SUM)
+        except ExceptionGroup as failure:
+            return {type(cause) for cause in causes(failure)}
+
+    async def serve_once():
+        [listener] = await trio.open_tcp_listeners(7000, host="rank3")
+        async with listener:
+            await proxy(await listener.accept())
+
+    async with open_cluster(4) as cluster:
+        for rank in range(3):
+            cluster.start(rank_main, rank, ranks=[rank])
+        cluster.start(serve_once, ranks=[3])
+        return [outcome.value for outcome in await cluster.outcomes()][:3]
+
+
+@pytest.mark.parametrize("late_by", [0, 600], ids=["formed", "still forming"])
+async def test_an_idle_mesh_outlasts_a_proxy_that_closes_quiet_connections(autojump_clock, late_by):
+    assert await idle_behind_a_proxy(late_by) == [3, 3, 3]
+
+
+async def test_that_proxy_would_end_a_silent_mesh(autojump_clock, monkeypatch):
+    monkeypatch.setattr(Watchdog, "keep_links_open", AsyncMock())
+    assert await idle_behind_a_proxy() == [{PeerClosed}] * 3
+
+
+async def test_a_test_that_can_never_finish_is_still_ended(autojump_clock):
+    async def body(mesh):
+        await trio.sleep(200)
+        await trio.sleep_forever()
+
+    with pytest.raises(Exception, match="can never finish"):
+        await run_ranks(2, body, network=FakeNetwork(latency=0.01))
+    assert trio.current_time() < 300
