@@ -7,11 +7,11 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from . import _core
 from ._codecs import Codec
-from ._core import Message, Settings, T
-from ._threads.awaiting import AsyncBlock, run_errand, run_job
-from ._threads.facade import BaseGroup, BaseMailbox, BaseMesh, take_parameters
+from ._core import Message, Settings
+from ._threads.awaiting import AsyncBlock, run_job, run_trio_call
+from ._threads.facade import BaseGroup, BaseMailbox, BaseMesh, T, take_parameters
 from ._threads.jobs import Job
-from ._threads.listeners import BaseListener, Errand, opener_with
+from ._threads.listeners import BaseListener, TrioCall, opener_with
 
 __all__ = ["Group", "Listener", "Mailbox", "Mesh", "join_mesh", "open_mesh"]
 
@@ -138,7 +138,7 @@ class Listener(BaseListener):
     @classmethod
     async def bind(cls, host: str, port: int = 0) -> Self:
         """Listen on `host`, at `port` or at a free one. Raises `OSError` if that fails."""
-        return cls(await run_errand(Errand(_core.Listener.bind, host, port)))
+        return cls(await run_trio_call(TrioCall(_core.Listener.bind, host, port)))
 
 
 def _joining(opener: Callable[_P, Any]) -> Callable[_P, AbstractAsyncContextManager[Mesh, None]]:

@@ -14,11 +14,11 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 from . import _core
 from ._checks import as_seconds
 from ._codecs import Codec
-from ._core import CollectiveErrorGroup, Message, Settings, T
+from ._core import CollectiveErrorGroup, Message, Settings
 from ._threads import Driver
-from ._threads.facade import BaseGroup, BaseMailbox, BaseMesh, take_parameters
+from ._threads.facade import BaseGroup, BaseMailbox, BaseMesh, T, take_parameters
 from ._threads.jobs import Job
-from ._threads.listeners import BaseListener, Errand, opener_with
+from ._threads.listeners import BaseListener, TrioCall, opener_with
 
 __all__ = ["Group", "Listener", "Mailbox", "Mesh", "join_mesh", "open_mesh"]
 
@@ -138,7 +138,7 @@ class _Timeout:
 
     def __enter__(self) -> None:
         self._outer.append(self._deadline.at)
-        self._deadline.at = min(self._deadline.at, time.monotonic() + self._seconds)
+        self._deadline.at = min(self._deadline.at, time.perf_counter() + self._seconds)
 
     def __exit__(self, *_: object) -> None:
         self._deadline.at = self._outer.pop()
@@ -179,7 +179,13 @@ class Mesh(BaseMesh[Group]):
             CollectiveErrorGroup: if the mesh has failed, or fails now.
             TimeoutError: after `timeout` seconds. Peers get `PeerFailed`.
         """
-        self._driver.close(timeout, error=error)
+        if timeout is not None:
+            timeout = as_seconds(timeout, "timeout", zero=True)
+        if error is not None and not isinstance(error, BaseException):
+            raise TypeError(f"error must be an exception, not {error!r}")
+        outcome = self._driver.leave(error, timeout)
+        if outcome is not None and error is None:
+            raise outcome
 
     def mailbox(self, name: str, *, codec: Codec | None = None) -> Mailbox:
         """The mailbox of this name. It sends nothing, and mail that came earlier is kept."""
@@ -245,7 +251,7 @@ class Listener(BaseListener):
     @classmethod
     def bind(cls, host: str, port: int = 0) -> Self:
         """Listen on `host`, at `port` or at a free one. Raises `OSError` if that fails."""
-        inner: Any = Errand(_core.Listener.bind, host, port).run()
+        inner: Any = TrioCall(_core.Listener.bind, host, port).run()
         return cls(inner)
 
 

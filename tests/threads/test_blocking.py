@@ -129,7 +129,7 @@ def test_a_thread_whose_event_loop_cannot_start_is_an_error_and_no_hang(monkeypa
         raise OSError(errno.EMFILE, "Too many open files")
 
     with monkeypatch.context() as patch:
-        patch.setattr(trio, "run", lambda *_: no_descriptors())
+        patch.setattr(trio, "run", lambda *_, **__: no_descriptors())
         [error] = in_threads(partial(blocking.join_mesh, rank=0, size=1))
     assert error.errno == errno.EMFILE
     blocking.join_mesh(rank=0, size=1).close()
@@ -158,7 +158,7 @@ def test_a_meshs_context_variables_reach_its_own_calls_and_no_other_meshs():
     second.block.joined.wait()
     found = first.run(read), first.run(post, second.submit, read).result()
     for driver in (first, second):
-        driver.close()
+        driver.leave(None)
     assert (inherited, found) == ([None, None], ("first", "second"))
 
 
@@ -440,11 +440,11 @@ def test_on_failure_runs_each_callback_once_while_the_body_is_busy(caplog):
             mesh.wait_stop_requested()
             raise ValueError
         mesh.on_failure(lambda _: 1 / 0)
-        mesh.on_failure(lambda error: heard.put((error, threading.current_thread())))
+        mesh.on_failure(lambda error: heard.put((error, threading.current_thread().name)))
         mesh.request_stop()
         error, thread = heard.get(timeout=DEADLINE)
         assert cause(error, PeerFailed).rank == 1
-        assert thread.name == "trio-collective callbacks"
+        assert thread == "trio-collective callbacks"
         late = []
         mesh.on_failure(late.append)
         assert len(late) == 1

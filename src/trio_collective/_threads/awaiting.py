@@ -1,32 +1,44 @@
 """Waiting for the trio thread from an asyncio task, and what a cancellation then means.
 
-Only the trio thread can tell whether a call has happened. So a cancelled task passes that on, and
-waits for the verdict. If the call has an outcome after all, the task is given that, and is
-cancelled again at its next `await`. But a message is kept for the next receive: whoever cancels a
-task seldom looks at its result.
+Going round asyncio's loop for an answer costs a dozen system calls, each of which gives up the GIL.
+A small call is over sooner than that, so the task first waits for it in place, for as long as the
+trio thread is busy with it, and holds the event loop for a millisecond at most.
+
+Only the trio thread can tell whether a call has happened. So a cancelled task passes its
+cancellation on, and waits for the answer. If the call has an outcome after all, the task is given
+that, and is cancelled again at its next `await`. A message is instead put back for the next
+receive, because whoever cancels a task seldom looks at its result.
 """
 
 import asyncio
 import contextlib
 import functools
+import math
 from collections.abc import Callable
+from time import perf_counter
 from types import TracebackType
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Final, Generic, NoReturn, TypeVar
 
 from .._core import CollectiveErrorGroup
+from . import gil
 from .block import Opener, Withdrawn
 from .driver import Driver
 from .jobs import Job, Reply
-from .listeners import Errand
+from .listeners import TrioCall
 from .timeouts import own_abandonment
 
 MeshT = TypeVar("MeshT")
 
+#: For how many turns of trio's loop, and how many seconds at most, a task waits in place.
+_TURNS_IN_PLACE: Final = 4
+_SECONDS_IN_PLACE: Final = 1e-3
+
 
 def _current_task() -> asyncio.Task[Any]:
-    task = None
-    with contextlib.suppress(RuntimeError):
+    try:
         task = asyncio.current_task()
+    except RuntimeError:
+        task = None
     if task is None:
         raise RuntimeError(
             "trio_collective.asyncio is for asyncio tasks: under trio use trio_collective itself, "
@@ -36,10 +48,8 @@ def _current_task() -> asyncio.Task[Any]:
 
 
 def _call_in(loop: asyncio.AbstractEventLoop, function: Callable[..., None], *args: object) -> None:
-    try:  # noqa: SIM105, since every call passes here
+    with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is left to tell.
         loop.call_soon_threadsafe(function, *args)
-    except RuntimeError:
-        pass  # the loop has closed, and left nobody to tell
 
 
 def _wake(future: asyncio.Future[None]) -> None:
@@ -47,23 +57,22 @@ def _wake(future: asyncio.Future[None]) -> None:
         future.set_result(None)
 
 
-async def _outwait(
+async def _wait_out(
     task: asyncio.Task[Any], reply: Reply, on_cancel: Callable[[BaseException], object]
 ) -> asyncio.CancelledError | None:
     """Wait for `reply` whatever happens, and return the first cancellation that came meanwhile."""
     loop, first = task.get_loop(), None
-    while True:
+    while not reply.done:
         future = loop.create_future()
-        reply.wake = functools.partial(_call_in, loop, _wake, future)
-        if reply.done:
-            return first
+        reply.listeners.append(functools.partial(_call_in, loop, _wake, future))
         try:
-            await future
-            return first
+            if not reply.done:
+                await future
         except asyncio.CancelledError as cancelled:
             if first is None:
                 first = cancelled
                 on_cancel(cancelled)
+    return first
 
 
 def _cancel_again(task: asyncio.Task[Any], cancelled: BaseException, requests_before: int) -> None:
@@ -81,21 +90,30 @@ async def run_job(driver: Driver, job: Job) -> Any:
     # A cancellation that is already on its way must find the call unbegun. And without this, a
     # loop of calls that all complete would put one off for ever.
     await asyncio.sleep(0)
-    # Without a trip, or a timeout shorter than one would put the same message back for ever.
-    if job.reclaim is not None and not driver.block.ended and (message := job.reclaim()):
-        return message
-    requests = task.cancelling()
+    requests, thread, block = task.cancelling(), driver.thread, driver.block
     job.may_give_up, job.holds_open = True, False
+    # A message that was put back is worth waiting for in place. A timeout that is shorter than
+    # the trip to the trio thread would otherwise cancel every attempt to take it.
+    deadline = math.inf if job.result_is_ready else perf_counter() + _SECONDS_IN_PLACE
     try:
-        driver.post(driver.block.start, job)
-        cancelled = await _outwait(task, job, lambda _: driver.post(driver.block.cancel, job))
+        try:
+            gil.awaited.add(job)
+            gil.shorten()
+            paused = driver.start(job, _TURNS_IN_PLACE)
+            thread.wake()
+            if not block.ended:
+                paused.wait(deadline)
+            cancelled = await _wait_out(task, job, lambda _: thread.post(block.cancel, job))
+        finally:
+            gil.awaited.discard(job)
+            gil.restore()
         if cancelled is not None and not await _is_undone(task, driver, job):
             _cancel_again(task, cancelled, requests)
             cancelled = None
     except BaseException as interrupt:
         # A signal handler has raised, or the coroutine is being closed.
         try:
-            driver.leave_word((driver.block.take_back, (job, interrupt)))
+            thread.posted.append((block.take_back, (job, interrupt)))
         finally:
             driver.take_back(job, interrupt)
         raise
@@ -106,28 +124,28 @@ async def run_job(driver: Driver, job: Job) -> Any:
             raise job.error
         return job.value
     finally:
-        job.error = cancelled = None
+        job.error = job.cancelled_with = cancelled = None
 
 
 async def _is_undone(task: asyncio.Task[Any], driver: Driver, job: Job) -> bool:
-    if job.error is not None or job.salvage is None:
+    if job.error is not None or job.put_back is None:
         return isinstance(job.error, Withdrawn)
     # It may have completed before the trio thread heard of the cancellation.
     heard = Reply()
-    driver.post(heard.settle)
-    await _outwait(task, heard, lambda _: None)
+    driver.thread.post(heard.settle)
+    await _wait_out(task, heard, lambda _: None)
     return True
 
 
-async def run_errand(errand: Errand) -> Any:
+async def run_trio_call(call: TrioCall) -> Any:
     task = _current_task()
     await asyncio.sleep(0)
     requests = task.cancelling()
-    errand.start()
-    if (cancelled := await _outwait(task, errand, lambda _: None)) is not None:
+    call.start()
+    if (cancelled := await _wait_out(task, call, lambda _: None)) is not None:
         _cancel_again(task, cancelled, requests)
-    errand.thread.join_if_idle()
-    return errand.unwrap()
+    call.thread.join_if_idle()
+    return call.unwrap()
 
 
 class AsyncBlock(Generic[MeshT]):
@@ -152,7 +170,7 @@ class AsyncBlock(Generic[MeshT]):
         driver, joined = self._driver, self._driver.block.joined
         driver.begin()
         try:
-            cancelled = await _outwait(host, joined, driver.fail)
+            cancelled = await _wait_out(host, joined, driver.fail)
         except BaseException as interrupt:
             # A signal handler has raised, or the coroutine is being closed.
             driver.fail(interrupt)
@@ -165,7 +183,7 @@ class AsyncBlock(Generic[MeshT]):
             joined.unwrap()
         self._in_body = True
         watcher = functools.partial(_call_in, host.get_loop(), self._interrupt)
-        driver.post(driver.block.watch, watcher)
+        driver.thread.post(driver.block.watch, watcher)
         return self._wrap(driver)
 
     def _interrupt(self, _: CollectiveErrorGroup) -> None:
@@ -182,7 +200,7 @@ class AsyncBlock(Generic[MeshT]):
         assert host is not None
         self._in_body = False
         if self._driver.block.ended and isinstance(error, GeneratorExit):
-            return  # the interpreter is clearing away a task whose loop never finished it
+            return  # The interpreter is clearing away a task whose loop never finished it.
         if self._cancelled_host:
             host.uncancel()
         own, displaced = error, None
@@ -202,11 +220,13 @@ class AsyncBlock(Generic[MeshT]):
         task, driver, ended = _current_task(), self._driver, Reply()
         requests = min(task.cancelling(), self._requests)
         traceback = None if error is None else error.__traceback__
-        driver.post(driver.block.end, error, ended)
-        cancelled = await _outwait(task, ended, lambda e: driver.post(driver.block.end, e, ended))
+        driver.thread.post(driver.block.end, error, ended)
+        cancelled = await _wait_out(
+            task, ended, lambda e: driver.thread.post(driver.block.end, e, ended)
+        )
         driver.join_threads()
         if error is not None:
-            # It has been raised on the trio thread too.
+            # Raising it on the trio thread has added that thread's frames.
             BaseException.with_traceback(error, traceback)
         outcome: BaseException | None = ended.value
         if cancelled is not None and outcome is not cancelled:

@@ -1,35 +1,39 @@
-"""The task that holds a mesh's `async with` for a body that runs on another thread.
+"""The task that holds a mesh's `async with` open for a body that runs on another thread.
 
-Apart from the constructor, all of this is for the trio thread, or for any once that has retired.
+The task leaves the block only when the real body has ended, even after a failure, and it leaves
+with that body's exception. So the engine decides what the peers are told and what is raised,
+exactly as it does for a trio program.
 
-Invariants:
-- The block is left only when the real body has ended, even after a failure, and with that
-  body's exception. So the engine decides what peers are told and what is raised, as for trio.
-- Once `ended` is set, no method touches trio.
+Apart from the constructor, all of this is for the trio thread, or for any thread once that one has
+retired. This is safe because no method touches trio once `ended` is set.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractAsyncContextManager
 
 import trio
 
-from .._core import CollectiveErrorGroup, Mesh, without
-from .futures import FORKED
+from .._core import CollectiveErrorGroup, Mesh, MeshHandle, without
 from .jobs import Job, Reply
-from .timeouts import describe_waits, failure_of, own_abandonment
+from .thread import TrioThread
+from .timeouts import failure_of, own_abandonment
 from .workers import Workers
 
 Opener = Callable[[], AbstractAsyncContextManager[Mesh]]
 
 
+class Withdrawn(Exception):
+    """How a cancelled job ends. It never reaches the user, who is given their own exception."""
+
+
 class Block:
     def __init__(self, opener: Opener, deadlines: tuple[type[BaseException], ...]) -> None:
-        #: `deadlines` are the exceptions that stand where trio has `Cancelled` and `TooSlowError`.
+        """`deadlines` are the body's counterparts of trio's `Cancelled` and `TooSlowError`."""
         self._opener, self._deadlines = opener, deadlines
         #: Settled with the mesh, or with why there is none.
         self.joined = Reply()
-        self.begun = self.ended = self._forked = False
+        self.begun = self.ended = self.forked = False
         self._mesh: Mesh | None = None
         self._workers: Workers | None = None
         self._scope, self._body_ended = trio.CancelScope(), trio.Event()
@@ -40,99 +44,105 @@ class Block:
         #: What the `async with` raises.
         self._outcome: BaseException | None = None
         self._watchers: list[Callable[[CollectiveErrorGroup], object]] = []
-        #: Those who wait for the end, each with the error that it brought, if any.
-        self._waiting: dict[Reply, BaseException | None] = {}
+        #: The callers that wait for the end, each with the error that it brought, if any.
+        self._closers: dict[Reply, BaseException | None] = {}
 
-    async def hold(self) -> None:
+    async def hold(self, thread: TrioThread) -> None:
         with self._scope:
             try:
                 async with self._opener() as mesh:
-                    await self._stand_in_for_body(mesh)
-                    # Here, since a `StopIteration` that left a coroutine would be replaced.
+                    self._mesh, self._workers = mesh, Workers(mesh, thread, self.refusal)
+                    # The engine raises a failure even if the body swallows its cancellation.
+                    try:
+                        await self._workers.serve(lambda: self.joined.settle(mesh))
+                    except* trio.Cancelled:
+                        pass
+                    with trio.CancelScope(shield=True):
+                        if not self._body_ended.is_set():
+                            await MeshHandle(mesh).explained()
+                        self._announce_failure()
+                        await self._body_ended.wait()
+                    self._leaving = True
                     if self._error is not None and not self._error_is_deadline:
                         raise self._error
             except BaseException as outcome:
-                if not (isinstance(outcome, trio.Cancelled) and self._scope.cancel_called):
-                    self._outcome = outcome
-                else:
-                    self._outcome = self._error
-
-    async def _stand_in_for_body(self, mesh: Mesh) -> None:
-        self._mesh, self._workers = mesh, Workers(mesh, self._refusal)
-        # The engine raises a failure whether or not its cancellation gets out of the body.
-        try:
-            await self._workers.serve(lambda: self.joined.settle(mesh))
-        except* trio.Cancelled:
-            pass
-        self._announce_failure()
-        with trio.CancelScope(shield=True):
-            await self._body_ended.wait()
-        self._leaving = True
+                cut_short = isinstance(outcome, trio.Cancelled) and self._scope.cancel_called
+                self._outcome = self._error if cut_short else outcome
 
     def conclude(self) -> None:
         """Called when `hold` has returned."""
         self.ended, self._workers = True, None
         if self._error_is_deadline and self._mesh is not None and self._error is not None:
-            with contextlib.suppress(Exception):  # it may be frozen
+            with contextlib.suppress(Exception):  # The error may be frozen.
                 self._error.add_note(str(own_abandonment(self._mesh)))
             self._outcome = self._error
         self._announce_failure()
         self._watchers.clear()
         if not self.joined.done:
             self.joined.settle(error=self._outcome)
-        for reply, error in self._waiting.items():
+        for reply, error in self._closers.items():
             # The outcome is for whoever ended the body: one thread's exception is not another's.
-            reply.settle(self._outcome if error is self._error else self._told_late(error))
-        self._waiting.clear()
-        # From now on a failure is told by the mesh, and these would only keep frames alive.
+            reply.settle(self._outcome if error is self._error else self._late_outcome(error))
+        self._closers.clear()
+        # From now on the mesh itself tells of a failure, and these would only keep frames alive.
         self._error = self._outcome = None
 
     def disown(self) -> None:
-        self.ended, self._forked = True, True
-        self._watchers = []
+        self.ended = self.forked = True
+        self._workers, self._watchers = None, []
 
     # Jobs
 
     def start(self, job: Job) -> None:
-        if self.ended or self._workers is None:
-            job.settle(error=self._refusal())
+        if self._workers is None:
+            job.settle(error=self.refusal())
         else:
             self._workers.start(job)
 
+    def is_busy(self, lane: Hashable) -> bool:
+        """Whether a new job would have to queue. Any thread may ask."""
+        workers = self._workers
+        return workers is not None and workers.is_busy(lane)
+
+    def time_out(self, job: Job) -> None:
+        if self._workers is not None:
+            self._workers.time_out(job)
+
     def cancel(self, job: Job) -> None:
-        """Settle a job with `Withdrawn`. If it completes first, try to salvage its result."""
+        """End a job with `Withdrawn`. If it completes first, try to put its result back."""
         job.unwanted = True
-        if self.ended or self._workers is None:
+        if self._workers is None:
             if not job.done:
                 job.settle(error=Withdrawn())
         elif job.done:
-            self._workers.salvage(job)
+            self._workers.put_back(job)
         else:
-            self._workers.cancel(job, Withdrawn)
+            self._workers.cancel(job, Withdrawn())
 
-    def take_back(self, job: Job, interrupt: BaseException, verdict: Reply | None = None) -> None:
+    def take_back(self, job: Job, interrupt: BaseException, caller: Reply | None = None) -> None:
         """Cancel a job whose caller must raise `interrupt`, and so can be given no result.
 
-        It may be repeated.
+        `caller` is settled once the job is undone, or has failed the mesh. This may be repeated.
         """
-        reply = Reply() if verdict is None else verdict
+        reply = caller or Reply()
 
-        def judge() -> None:
-            if job.error is None and job.salvage is None:
-                # Going on would put the caller one call behind its peers, without its knowing.
+        def decide() -> None:
+            if job.error is None and job.put_back is None:
+                # The call has happened, but its caller does not know, and might make it again.
                 self.end(interrupt, reply)
             else:
                 reply.settle()
 
         self.cancel(job)
         if job.done:
-            judge()
+            decide()
         else:
-            job.wake = judge
+            job.listeners.append(decide)
 
-    def _refusal(self) -> BaseException:
-        if self._forked:
-            return trio.ClosedResourceError(FORKED)
+    def refusal(self) -> BaseException:
+        """Why no more jobs can run."""
+        if self.forked:
+            return trio.ClosedResourceError("a mesh cannot be used in a forked child")
         failure = None if self._mesh is None else failure_of(self._mesh)
         return failure or trio.ClosedResourceError("this mesh has been closed")
 
@@ -141,7 +151,7 @@ class Block:
     def watch(self, watcher: Callable[[CollectiveErrorGroup], object]) -> None:
         """Call `watcher`, which must not raise or block, if the mesh fails or has failed."""
         self._watchers.append(watcher)
-        if not self._forked:
+        if not self.forked:
             self._announce_failure()
 
     def _announce_failure(self) -> None:
@@ -151,16 +161,16 @@ class Block:
     def end(self, error: BaseException | None, reply: Reply) -> None:
         """End the body, and settle `reply` with what the block raises, as a value.
 
-        An error also cuts short a block that is still joining, or that waits to end. One that
-        has not begun never will: its caller was interrupted before it could ask for that.
+        An error also cuts short a block that is still joining, or that waits for its peers to end.
+        A block that has not begun never will: its caller was interrupted before it could ask.
         """
         if reply.done:
             return
         if self.ended or not self.begun:
-            reply.settle(self._told_late(error))
+            reply.settle(self._late_outcome(error))
             return
-        if self._waiting.get(reply) is None:
-            self._waiting[reply] = error
+        if self._closers.get(reply) is None:
+            self._closers[reply] = error
         self._body_ended.set()
         if error is None:
             if self._workers is not None:
@@ -171,22 +181,17 @@ class Block:
                 self._scope.cancel()
             else:
                 # The peers then hear who stayed away, rather than that this rank lost patience.
-                self._error_is_deadline = own_abandonment(self._mesh) is not None and (
-                    without(error, lambda leaf: isinstance(leaf, self._deadlines)) is None
-                )
+                abandoned = own_abandonment(self._mesh) is not None
+                self._error_is_deadline = abandoned and without(error, self._deadlines) is None
                 self._workers.stop()
 
-    def _told_late(self, error: BaseException | None) -> BaseException | None:
-        if error is None and self._mesh is not None and not self._forked:
+    def _late_outcome(self, error: BaseException | None) -> BaseException | None:
+        """What the block raises for a caller that was not the one to end it."""
+        if error is None and self._mesh is not None and not self.forked:
             return failure_of(self._mesh)
         return error
 
-    def time_out(self, reply: Reply) -> None:
-        """Give up waiting for the block to end."""
+    def time_out_closing(self, reply: Reply) -> None:
         if not self.ended and self._mesh is not None and self._mesh.failure is None:
-            waits = describe_waits(self._mesh)
+            waits = MeshHandle(self._mesh).describe_waits()
             self.end(TimeoutError("closing timed out" + (waits and f" in {waits}")), reply)
-
-
-class Withdrawn(Exception):
-    """How a cancelled job ends. It never reaches the user, who is given their own exception."""

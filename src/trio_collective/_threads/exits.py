@@ -1,13 +1,20 @@
-"""What becomes of the meshes that are open when their process exits or forks."""
+"""What becomes of the meshes that are open when their process exits or forks.
+
+At exit, a mesh that is still open fails, and its peers are told why. A forked child must leave its
+parent's meshes alone, so it marks its copies as closed, without touching their sockets.
+"""
 
 import atexit
 
-# Before our own `atexit` hook, which must run first: theirs waits for children that wait for us.
+# This registers an exit hook that waits for child processes, which may be waiting for our mesh.
+# Hooks run in reverse order, so importing it now makes ours run first.
 import multiprocessing.util
 import os
 import sys
 import threading
 from typing import Protocol
+
+from .thread import forget_thread
 
 
 class OpenMesh(Protocol):
@@ -20,7 +27,7 @@ class OpenMesh(Protocol):
 
 
 _open: dict[OpenMesh, None] = {}
-#: The parent's. Kept, so that no finaliser of a task touches what the parent still uses.
+#: The parent's meshes. They are kept, so that no finaliser touches what the parent still uses.
 _disowned: list[OpenMesh] = []
 _hooked_process: int | None = None
 
@@ -66,10 +73,10 @@ def _end_child() -> None:
     def end_after_other_threads() -> None:
         while others := _other_threads():
             others[0].join()
-        # The rest may yet be closed by a hook of the program's.
+        # Any other mesh may yet be closed by one of the program's own exit hooks.
         _end([mesh for mesh in list(_open) if mesh.may_be_left_open or awaits_children], error)
 
-    # The process lives on until they end, and they may be using a mesh.
+    # The process lives on until its other threads end, and they may be using a mesh.
     if _other_threads():
         threading.Thread(target=end_after_other_threads, daemon=False).start()
     else:
@@ -82,6 +89,7 @@ def _other_threads() -> list[threading.Thread]:
 
 
 def _after_fork() -> None:
+    forget_thread()
     for mesh in _open:
         mesh.disown()
     _disowned.extend(_open)
@@ -89,4 +97,5 @@ def _after_fork() -> None:
 
 
 atexit.register(lambda: _end(list(_open), _fatal_error()))
-os.register_at_fork(after_in_child=_after_fork)
+if sys.platform != "win32":  # Windows cannot fork.
+    os.register_at_fork(after_in_child=_after_fork)

@@ -3,30 +3,25 @@
 Each wraps the trio object of its name, as `_inner`.
 """
 
-import contextlib
 import functools
 import inspect
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, ClassVar, Generic, Self, TypeVar
-
-import trio
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from .._checks import as_int
 from .._codecs import Codec
-from .._core import (
-    MAIL_RECEIVE,
-    MAIL_SEND,
-    CollectiveErrorGroup,
-    Group,
-    Mailbox,
-    Mesh,
-    MeshStatistics,
-    Message,
-    as_name,
-)
+from .._core import CollectiveErrorGroup, Group, Mailbox, Mesh, MeshStatistics, Message
 from .driver import Driver
 from .jobs import Job
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    # Python's own TypeVar takes a default only from 3.13.
+    T = typing_extensions.TypeVar("T", default=Any)
+else:
+    T = TypeVar("T")
 
 Method = Callable[..., Awaitable[Any]]
 
@@ -74,8 +69,7 @@ class BaseGroup:
 
         Each thread or task that makes calls concurrently needs a lane. "" is the default one.
         """
-        name = as_name(name, "a lane's name")
-        if name not in self._on_lanes:
+        if not isinstance(name, str) or name not in self._on_lanes:
             inner = self._mesh._driver.run_sync(self._inner.on_lane, name)
             self._on_lanes[name] = type(self)(self._mesh, inner, name)
         return self._on_lanes[name]
@@ -98,7 +92,7 @@ class BaseGroup:
 class BaseMailbox:
     def __init__(self, mesh: "BaseMesh[Any]", inner: Mailbox, name: str) -> None:
         self._mesh, self._inner, self._name = mesh, inner, name
-        self._salvaged = mesh._salvaged.setdefault(name, {})
+        self._put_back = mesh._put_back.setdefault(name, {})
 
     def __repr__(self) -> str:
         return repr(self._inner)
@@ -109,7 +103,7 @@ class BaseMailbox:
             return self._receiving_job(take, kwargs.get("source"))
         # A queue for each receiver, so that one whose window is full holds up no other.
         to = as_int(kwargs["to"], "to") if "to" in kwargs else None
-        job = Job(method, (self._inner, *args), kwargs, (MAIL_SEND, self._name, to))
+        job = Job(method, (self._inner, *args), kwargs, ("send", self._name, to))
         job.holds_open = True
         return job
 
@@ -121,27 +115,19 @@ class BaseMailbox:
         source = None if source is None else as_int(source, "source")
 
         async def receive() -> Message:
-            if self._salvaged:
-                await trio.lowlevel.checkpoint_if_cancelled()
-                if message := self._reclaim(source):
-                    return message
+            for sender, messages in self._put_back.items():
+                if source in (None, sender) and self._mesh.failure is None:
+                    if len(messages) == 1:
+                        del self._put_back[sender]
+                    return messages.popleft()
             return await take()
 
-        job = Job(receive, (), {}, (MAIL_RECEIVE, self._name, source))
-        job.salvage = self._salvage
-        if self._salvaged:
-            job.reclaim = functools.partial(self._reclaim, source)
+        job = Job(receive, (), {}, ("receive", self._name, source))
+        job.put_back, job.result_is_ready = self._keep, bool(self._put_back)
         return job
 
-    def _salvage(self, message: Message) -> None:
-        self._salvaged.setdefault(message.source, deque()).appendleft(message)
-
-    def _reclaim(self, source: int | None) -> Message | None:
-        for sender, messages in self._salvaged.copy().items():
-            if messages and source in (None, sender) and self._mesh.failure is None:
-                with contextlib.suppress(IndexError):  # another thread was quicker
-                    return messages.popleft()
-        return None
+    def _keep(self, message: Message) -> None:
+        self._put_back.setdefault(message.source, deque()).appendleft(message)
 
 
 GroupT = TypeVar("GroupT", bound=BaseGroup)
@@ -155,8 +141,8 @@ class BaseMesh(Generic[GroupT]):
         self._driver: Driver = driver
         self._inner, self._mesh = driver.mesh, self
         #: By mailbox and source: messages that were taken for a caller who had just given up.
-        self._salvaged: dict[str, dict[int, deque[Message]]] = {}
-        #: Those with the mesh's codec, so that asking again needs no trip to the trio thread.
+        self._put_back: dict[str, dict[int, deque[Message]]] = {}
+        #: The mailboxes that use the mesh's codec. Asking again needs no trip to the trio thread.
         self._plain_mailboxes: dict[str, Mailbox] = {}
         self._world: GroupT = self._group_type(self, self._inner.world)
 
@@ -207,8 +193,7 @@ class BaseMesh(Generic[GroupT]):
         return self._driver.run_sync(self._inner.statistics)
 
     def _mailbox(self, kind: type[MailboxT], name: str, codec: Codec | None) -> MailboxT:
-        name = as_name(name, "a mailbox's name")
-        inner = self._plain_mailboxes.get(name) if codec is None else None
+        inner = self._plain_mailboxes.get(name) if isinstance(name, str) and codec is None else None
         if inner is None:
             inner = self._driver.run_sync(lambda: self._inner.mailbox(name, codec=codec))
         if codec is None:
@@ -218,5 +203,5 @@ class BaseMesh(Generic[GroupT]):
     def _job(self, method: Method, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Job:
         assert method is Mesh.wait_stop_requested
         job = Job(method, (self._inner, *args), kwargs, None)
-        job.salvage = lambda _: None
+        job.put_back = lambda _: None
         return job

@@ -2,34 +2,34 @@
 
 import math
 import threading
-import time
 from collections.abc import Awaitable, Callable, Hashable, Mapping
+from time import perf_counter
 from typing import Any, Final
 
 import trio
 
 #: A signal that comes just before a thread sleeps, or that goes to another thread, does not wake
-#: it. Its handler runs at most this many seconds late.
+#: it, and on Windows none does. Its handler then runs at most this many seconds late.
 _SIGNAL_CHECK: Final = 0.1
 
 
-def _nothing() -> None:
-    pass
-
-
 class Reply:
-    """An outcome, which the trio thread settles once. Whoever waits for it sets `wake` first."""
+    """An outcome that the trio thread fills in, and that other threads can wait for."""
 
     done = False
     value: Any = None
     error: BaseException | None = None
-    wake: Callable[[], object] = staticmethod(_nothing)
+
+    def __init__(self) -> None:
+        #: Each is called once it is done. Add a listener first, and look at `done` afterwards.
+        self.listeners: list[Callable[[], object]] = []
 
     def settle(self, value: object = None, error: BaseException | None = None) -> None:
         self.value, self.error = value, error
         self.done = True
-        wake, self.wake = self.wake, _nothing
-        wake()
+        listeners, self.listeners = self.listeners, []
+        for listener in listeners.copy():
+            listener()
 
     def capture(self, function: Callable[..., object], *args: object) -> None:
         """Settle with what `function` returns or raises."""
@@ -41,13 +41,14 @@ class Reply:
             self.settle(value)
 
     def wait(self, deadline: float = math.inf) -> bool:
-        """Block until it is settled, or until `deadline`. It may be interrupted and repeated."""
-        lock = threading.Lock()
+        """Block until it is done, or until `deadline`. It may be interrupted and repeated."""
+        lock, listeners = threading.Lock(), self.listeners
         lock.acquire()
-        self.wake = lock.release
+        listeners.append(lock.release)
         while not self.done:
-            left = deadline - time.monotonic()
+            left = deadline - perf_counter()
             if left <= 0:
+                listeners.remove(lock.release)
                 return False
             lock.acquire(True, left if left < _SIGNAL_CHECK else _SIGNAL_CHECK)
         return True
@@ -65,7 +66,7 @@ class Reply:
 class Job(Reply):
     """One call of an async function. Jobs with equal lanes run one at a time, in order."""
 
-    #: By `time.monotonic`. It counts while the job is queued too.
+    #: When its caller gives up, by `time.perf_counter`. The job does not start after that.
     deadline = math.inf
     #: Whether its caller may give up and go on, so that it is in no deadlock until it has begun.
     may_give_up = False
@@ -73,21 +74,22 @@ class Job(Reply):
     exclusive = False
     #: Whether closing the mesh waits for it, rather than cancels it.
     holds_open = False
-    #: Whether a thread sleeps until it is done.
-    blocks = False
-    #: Keeps, for a later job, a result that came too late for its caller. So the job can be undone.
-    salvage: Callable[[Any], object] | None = None
-    #: Takes such a result if there is one, on any thread.
-    reclaim: Callable[[], Any] | None = None
-    #: Called as its turn comes, to ask whether it is still wanted.
+    #: Stores a result that came too late for its caller, for a later job to return. A job that
+    #: has this can be undone even after it has completed.
+    put_back: Callable[[Any], object] | None = None
+    #: Whether such a result was waiting for this job when it was made.
+    result_is_ready = False
+    #: Called when its turn comes, and returns whether it is still wanted.
     begin: Callable[[], bool] | None = None
+    #: Uses up a collective's place in its group's order, without making the call.
+    skip: Callable[[], object] | None = None
 
-    #: While it runs.
+    #: The scope in which it runs, once it does.
     scope: trio.CancelScope | None = None
-    #: Once its caller has given up.
+    #: Once it has been cancelled: the error with which it ends, unless it completes first.
+    cancelled_with: BaseException | None = None
+    #: Whether its caller has gone, so that a result must be put back.
     unwanted = False
-    #: Once it has been cancelled: makes the error with which it ends, unless it completes.
-    excuse: Callable[[], BaseException] | None = None
 
     def __init__(
         self,
@@ -96,6 +98,7 @@ class Job(Reply):
         kwargs: Mapping[str, Any],
         lane: Hashable,
     ) -> None:
+        super().__init__()
         self.function, self.args, self.kwargs = function, args, kwargs
         self.lane = object() if lane is None else lane
 

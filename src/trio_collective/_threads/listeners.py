@@ -1,5 +1,6 @@
 """Listening sockets, which are bound and closed on the trio thread before there is a mesh."""
 
+import functools
 from collections.abc import Awaitable, Callable, Sequence
 
 from .._core import Listener, Settings, open_mesh
@@ -8,17 +9,18 @@ from .jobs import Reply
 from .thread import TrioThread, refuse_trio_thread, spawn
 
 
-class Errand(Reply):
+class TrioCall(Reply):
     """The outcome of one short call that needs trio but no mesh."""
 
+    thread: TrioThread
+
     def __init__(self, function: Callable[..., Awaitable[object]], *args: object) -> None:
+        super().__init__()
         self._function, self._args = function, args
 
     def start(self) -> None:
-        spawn(self._run, lambda: self.settle(self.value, self.error), self._adopt)
-
-    def _adopt(self, thread: TrioThread) -> None:
-        self.thread = thread
+        adopt = functools.partial(setattr, self, "thread")
+        spawn(self._run, lambda: self.settle(self.value, self.error), adopt)
 
     async def _run(self) -> None:
         try:
@@ -56,7 +58,7 @@ class BaseListener:
         async def close() -> None:
             self._inner.close()
 
-        Errand(close).run()
+        TrioCall(close).run()
 
 
 def opener_with(

@@ -1,22 +1,30 @@
 """The one trio thread on which a process's meshes run.
 
-Invariants:
-- Whatever is posted is run: here and in order, or by the caller once the thread has retired.
-- The thread retires as soon as it has no task. Callers keep no count, so an exception from a
-  signal handler cannot leave one wrong.
-- The thread never waits for a lock of a caller's, whose signal handler may be waiting for it.
+Other threads reach it by posting functions, which it calls in order between two turns of its event
+loop. Each system call on the way gives up the GIL, so the thread makes as few as it can. It is its
+own event loop's clock and instrument: that is how trio tells it when the loop is about to sleep,
+and when a turn begins. A caller therefore has to write to the wake-up socket only if the loop
+really is asleep.
+
+The thread retires as soon as it has no task, and from then on callers run their own posts. They
+keep no count of their meshes, which an exception from a signal handler could leave wrong. The
+thread never waits for a lock that a caller holds, because the caller's signal handler may be
+waiting for the thread.
 """
 
+import contextlib
 import contextvars
-import os
 import queue
+import socket
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
+from time import perf_counter
 from typing import Any, Final
 
 import trio
 
+from . import gil
 from .jobs import Reply
 
 #: Seconds for which the event loop may stand still for a caller's next call. It covers the
@@ -24,58 +32,63 @@ from .jobs import Reply
 _LINGER: Final = 500e-6
 #: Seconds between tries to retire, while a caller may be about to bring a task.
 _RETRY: Final = 0.005
-#: A `join` in a signal handler that has interrupted another would never return.
+#: A `join` in a signal handler that has interrupted another `join` would never return.
 _JOIN_WITHIN: Final = 2.0
 
 Post = tuple[Callable[..., object], tuple[Any, ...]]
 
 
 class _ThisThread(threading.local):
-    runs: "TrioThread | None" = None
+    runs_trio = False
 
 
 _this_thread = _ThisThread()
 
 
 def on_trio_thread() -> bool:
-    return _this_thread.runs is not None
+    return _this_thread.runs_trio
 
 
 def refuse_trio_thread() -> None:
-    if _this_thread.runs is not None:
+    if _this_thread.runs_trio:
         raise RuntimeError(
             "a codec, a log handler or a finaliser made a blocking call on the mesh's own "
             "thread, which would have to wait for itself"
         )
 
 
-class _Bell:
-    """A pipe that closes with its last reference, so no late caller writes to a reused number.
+class _WakeUpSockets:
+    """They close with the last reference, so that no late caller writes to a reused descriptor.
 
-    Not `TrioToken.run_sync_soon`: that takes a lock, and reads its socket twice for each wake-up.
+    `TrioToken.run_sync_soon` would not do, since trio waits for a lock that its callers take.
     """
 
-    def __init__(self, clapper: int, rope: int) -> None:
-        self.clapper, self.rope = clapper, rope
-        os.set_blocking(clapper, False)
-        os.set_blocking(rope, False)
+    def __init__(self, reader: socket.socket, writer: socket.socket) -> None:
+        self.reader, self.writer = reader, writer
+        writer.setblocking(False)
+        if writer.family == socket.AF_INET:  # Windows makes the pair over TCP.
+            writer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        close(self.clapper)
-        close(self.rope)
+    def __del__(self) -> None:
+        self.reader.close()
+        self.writer.close()
 
 
-class TrioThread:
+class TrioThread(trio.abc.Clock, trio.abc.Instrument):
     def __init__(self) -> None:
         """Start the thread. Raises what that or `trio.run` does, as for want of descriptors."""
-        #: What is appended here, rather than posted, runs before the next thing that is posted.
+        #: What a caller appends here runs once it has called `wake`, if not before.
         self.posted: deque[Post] = deque()
         #: None once the thread has retired.
-        self._bell: _Bell | None = None
-        #: While the thread lingers, it sleeps on this in place of the pipe.
-        self._knocks: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._lingering = False
-        self._tasks = 0
+        self._sockets: _WakeUpSockets | None = None
+        self._asleep = self._lingering = False
+        #: When a sleep will end if nothing arrives.
+        self._sleep_ends = 0.0
+        #: While the thread lingers, it sleeps on this queue in place of the socket.
+        self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
+        #: Replies to settle when the loop next sleeps, or at the turn with that number.
+        self._awaiting_turn: dict[Reply, int] = {}
+        self._turn = self._tasks = 0
         started = Reply()
         # A daemon, or the interpreter would wait for it before the exit hook could end it.
         self._thread = threading.Thread(
@@ -87,22 +100,22 @@ class TrioThread:
             self._thread.join(_JOIN_WITHIN)
             started.unwrap()
 
+    # For any thread
+
     def post(self, function: Callable[..., object], *args: object) -> None:
         """Have the thread call `function`, which must not raise. If it has retired, call it now."""
-        bell = self._bell
-        if bell is None:
-            function(*args)
-            return
         self.posted.append((function, args))
-        if self._bell is None:
+        self.wake()
+
+    def wake(self) -> None:
+        sockets = self._sockets
+        if sockets is None:
             self._run_posted()
         elif self._lingering:
-            self._knocks.put(None)
-        else:
-            try:  # noqa: SIM105, since every call passes here
-                os.write(bell.rope, b"!")
-            except BlockingIOError:
-                pass  # it has been woken already
+            self._nudges.put(None)
+        elif self._asleep:
+            with contextlib.suppress(BlockingIOError):  # It has been woken already.
+                sockets.writer.send(b"!")
 
     def join_if_idle(self) -> None:
         """If its last task has ended, wait the moment that the thread takes to follow."""
@@ -112,31 +125,32 @@ class TrioThread:
         self.post(self._try_to_retire)
         self.post(tried.settle)
         tried.wait()
-        if self._bell is None:
+        if self._sockets is None:
             self._thread.join(_JOIN_WITHIN)
 
-    def _run(self, started: Reply) -> None:
-        _this_thread.runs = self
-        try:
-            trio.run(self._serve, started)
-        except BaseException as error:
-            if started.done:
-                raise
-            started.settle(error=error)
-        finally:
-            self._bell = None
-            self._run_posted()
+    # For the trio thread
 
-    async def _serve(self, started: Reply) -> None:
-        self._bell = bell = _Bell(*os.pipe())
-        async with trio.open_nursery() as self._nursery:
-            started.settle()
-            # Its starter may be interrupted before it has brought a task.
-            self._nursery.start_soon(self._retire_if_idle)
-            while True:
-                await trio.lowlevel.wait_readable(bell.clapper)
-                os.read(bell.clapper, 4096)
-                self._run_posted()
+    def settle_after_turns(self, reply: Reply, turns: int) -> None:
+        """Settle `reply` after so many turns of the event loop, or when it has nothing to do."""
+        self._awaiting_turn[reply] = self._turn + turns
+
+    def linger(self) -> None:
+        """Having answered a caller, wait a moment for its next post, and run that.
+
+        Going to sleep in the event loop would cost several turns and system calls, and at each of
+        them the two threads would fight over the GIL.
+        """
+        nudges = self._nudges
+        while not nudges.empty():
+            nudges.get()
+        self._lingering = True
+        if not self.posted:
+            try:  # noqa: SIM105, since every call passes here
+                nudges.get(True, _LINGER)
+            except queue.Empty:
+                pass
+        self._lingering = False
+        self._run_posted()
 
     def _run_posted(self) -> None:
         posted = self.posted
@@ -144,16 +158,73 @@ class TrioThread:
             try:
                 function, args = posted.popleft()
             except IndexError:
-                return  # retiring has run the rest
+                return  # Retiring has run the rest.
             function(*args)
+
+    # What trio calls
+
+    def start_clock(self) -> None:
+        pass
+
+    current_time = staticmethod(perf_counter)
+
+    def deadline_to_sleep_time(self, deadline: float) -> float:
+        """No task can run, so the event loop is about to sleep."""
+        # First, so that a caller either sees this flag or has its post seen below.
+        self._asleep = True
+        self._sleep_ends = 0.0 if self.posted else gil.limit_sleep(deadline)
+        while self._awaiting_turn:
+            self._awaiting_turn.popitem()[0].settle()
+        return self._sleep_ends - perf_counter()
+
+    def after_io_wait(self, timeout: float) -> None:
+        """A turn of the event loop begins."""
+        if not self._asleep:
+            gil.note_progress()
+        elif perf_counter() < self._sleep_ends:
+            gil.shorten_if_awaited()
+        self._asleep = False
+        self._turn += 1
+        if self._awaiting_turn:
+            for reply, turn in list(self._awaiting_turn.items()):
+                if reply.done or turn <= self._turn:
+                    del self._awaiting_turn[reply]
+                    reply.settle()
+        if self.posted:
+            self._run_posted()
+
+    # The thread's life
+
+    def _run(self, started: Reply) -> None:
+        _this_thread.runs_trio = True
+        try:
+            trio.run(self._serve, started, clock=self, instruments=[self])
+        except BaseException as error:
+            if started.done:
+                raise
+            started.settle(error=error)
+        finally:
+            self._sockets = None
+            self._run_posted()
+            gil.restore()
+
+    async def _serve(self, started: Reply) -> None:
+        self._sockets = sockets = _WakeUpSockets(*socket.socketpair())
+        async with trio.open_nursery() as self._nursery:
+            started.settle()
+            # Its starter may be interrupted before it has brought a task.
+            self._nursery.start_soon(self._retire_if_idle)
+            while True:
+                await trio.lowlevel.wait_readable(sockets.reader)
+                sockets.reader.recv(4096)
 
     def _spawn(self, task: Callable[[], Awaitable[None]], then: Callable[[], object]) -> None:
         self._tasks += 1
         # This may be run by another mesh's task, whose context variables are its own.
         fresh = contextvars.Context()
-        fresh.run(lambda: self._nursery.start_soon(self._live, task(), then, name=task))
+        fresh.run(lambda: self._nursery.start_soon(self._run_task, task(), then, name=task))
 
-    async def _live(self, task: Awaitable[None], then: Callable[[], object]) -> None:
+    async def _run_task(self, task: Awaitable[None], then: Callable[[], object]) -> None:
         await task
         self._tasks -= 1
         then()
@@ -164,15 +235,15 @@ class TrioThread:
             await trio.sleep(_RETRY)
 
     def _try_to_retire(self) -> bool:
-        """Retire unless there is a task. False if a caller may be about to bring one."""
-        if self._tasks or self._bell is None:
+        """Retire unless there is a task. Returns False if a caller may be about to bring one."""
+        if self._tasks or self._sockets is None:
             return True
         if not _spawning.acquire(blocking=False):
             return False
         try:
             self._run_posted()
             if not self._tasks:
-                self._bell = None
+                self._sockets = None
                 self._nursery.cancel_scope.cancel()
         finally:
             _spawning.release()
@@ -182,27 +253,6 @@ class TrioThread:
 _current: TrioThread | None = None
 #: While it is held, no thread retires. Re-entrant, because a signal handler may open a mesh.
 _spawning = threading.RLock()
-
-
-def linger() -> None:
-    """On the trio thread, having woken a caller: wait a moment for its next post, and run that.
-
-    Going round the event loop instead would cost two of its turns and four system calls, at each
-    of which the two threads would fight over the interpreter's lock.
-    """
-    thread = _this_thread.runs
-    assert thread is not None
-    knocks = thread._knocks
-    while not knocks.empty():
-        knocks.get()
-    thread._lingering = True
-    if not thread.posted:
-        try:  # noqa: SIM105, since every call passes here
-            knocks.get(True, _LINGER)
-        except queue.Empty:
-            pass
-    thread._lingering = False
-    thread._run_posted()
 
 
 def spawn(
@@ -217,18 +267,18 @@ def spawn(
     global _current
     with _spawning:
         thread = _current
-        if thread is None or thread._bell is None:
+        if thread is None or thread._sockets is None:
             thread = _current = TrioThread()
         adopt(thread)
         thread.post(thread._spawn, task, then)
 
 
-def _after_fork() -> None:
+def forget_thread() -> None:
+    """In a forked child, which has no copy of the thread, treat it as retired."""
     global _spawning
     _spawning = threading.RLock()
+    gil.awaited.clear()
+    gil.restore()
     if _current is not None:
-        _current._bell = None
+        _current._sockets = None
         _current.posted.clear()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -1,197 +1,192 @@
 """The tasks that run one mesh's jobs, inside its block. All of this is for the trio thread.
 
-Invariants:
-- A job that has not been settled is in its lane's queue, and only the first of a queue runs.
-- Each queue has a worker. A worker with no queue parks, since starting a task costs more.
-- When `serve` ends, every job has been settled.
+Each lane that has jobs has a queue, and a worker that runs them from the front. A job stays in its
+queue until it is settled, and by the time `serve` ends, every job has been settled. A worker whose
+queue is empty waits for another, because that is cheaper than starting a new task.
+
+No step looks at all the jobs, so that a program may keep any number of them waiting.
 """
 
 import contextvars
 import math
-import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
+from time import perf_counter
 from typing import Final
 
 import trio
 
 from .._core import Mesh
+from . import gil
 from .jobs import Job
-from .thread import linger
-from .timeouts import Expiry
+from .thread import TrioThread
+from .timeouts import name_absent_ranks, timeout_error
 
 #: Any finite deadline tells the engine that a call which has not begun may yet be withdrawn.
 _SOME_DAY: Final = 1e12
 
+Queue = OrderedDict[Job, None]
+
 
 class Workers:
-    def __init__(self, mesh: Mesh, refusal: Callable[[], BaseException]) -> None:
-        self._mesh, self._refusal = mesh, refusal
-        self._queues: dict[Hashable, deque[Job]] = {}
-        self._unattended: deque[deque[Job]] = deque()
+    def __init__(
+        self, mesh: Mesh, thread: TrioThread, refusal: Callable[[], BaseException]
+    ) -> None:
+        self._mesh, self._thread, self._refusal = mesh, thread, refusal
+        self._queues: dict[Hashable, Queue] = {}
+        self._without_worker: deque[Queue] = deque()
+        #: Each lane's latest exclusive job, until that ends.
+        self._exclusive: dict[Hashable, Job] = {}
+        #: The number of jobs that closing waits for.
+        self._holding_open = 0
         self._idle = trio.lowlevel.ParkingLot()
         self._nursery: trio.Nursery | None = None
         self._context = contextvars.copy_context()
         self._finishing = False
         #: Whether a worker is awake, and will take the next queue without being told.
         self._lingering = False
-        # One timer for all jobs: the engine does not look for deadlocks under a deadline.
-        self._timer, self._due = trio.CancelScope(), math.inf
 
     async def serve(self, started: Callable[[], object]) -> None:
-        """Run jobs until `finish` or `stop` has had its way, or the mesh fails."""
+        """Run jobs until `finish` or `stop` takes effect, or the mesh fails."""
         try:
             async with trio.open_nursery() as self._nursery:
                 try:
                     started()
-                    await self._keep_time()
+                    await trio.sleep_forever()
                 finally:
                     self._nursery = None
         finally:
-            for job in self._jobs():
-                job.settle(error=self._refusal())
-            self._queues.clear()
-            self._unattended.clear()
+            for job in [job for queue in self._queues.values() for job in queue]:
+                self._end(job, None, self._refusal())
 
     def start(self, job: Job) -> None:
         if self._nursery is None or self._finishing:
-            job.settle(error=self._refusal())
-            return
+            return job.settle(error=self._refusal())
+        if job.exclusive:
+            rival = self._exclusive.get(job.lane)
+            if rival is not None and rival.cancelled_with is None:
+                return job.settle(error=_lane_is_busy(job, rival))
+            self._exclusive[job.lane] = job
+        self._holding_open += job.holds_open
         queue = self._queues.get(job.lane)
         if queue is None:
-            queue = self._queues[job.lane] = deque((job,))
-            self._unattended.append(queue)
+            queue = self._queues[job.lane] = Queue()
+            self._without_worker.append(queue)
             if self._lingering:
                 self._lingering = False
             elif not self._idle.unpark():
                 # This may be run by another mesh's task, whose context variables are its own.
                 self._context.run(self._add_worker, self._nursery)
-        elif job.exclusive and (rival := _exclusive_in(queue)):
-            job.settle(error=_busy(job, rival))
-            return
-        else:
-            queue.append(job)
-        if job.deadline < self._due:
-            self._ring_at(job.deadline)
+        queue[job] = None
 
-    def cancel(self, job: Job, excuse: Callable[[], BaseException]) -> None:
-        """End a job as soon as may be. It may still complete. It need never have been started."""
-        if job.done or job.excuse is not None:
+    def cancel(self, job: Job, error: BaseException) -> None:
+        """End a job with `error` as soon as possible. It may still complete first."""
+        if job.done or job.cancelled_with is not None:
             return
-        job.excuse = excuse
-        queue = self._queues.get(job.lane, deque())
+        job.cancelled_with = error
+        queue = self._queues.get(job.lane, ())
         if job.scope is not None:
             job.scope.cancel()
-        elif not queue or queue[0] is not job:
-            if job in queue:
-                queue.remove(job)
-            job.settle(error=excuse())
-            self._stop_if_finished()
+        elif job not in queue:
+            job.settle(error=error)  # Its caller was interrupted before it could post the job.
+        elif job is not next(iter(queue)):
+            self._end(job, None, error)
 
-    def salvage(self, job: Job) -> None:
-        """Keep an unwanted job's message, and start again the receives that wait without it."""
-        if job.salvage is None or job.value is None:
+    def time_out(self, job: Job) -> None:
+        self.cancel(job, timeout_error(self._mesh, job))
+
+    def put_back(self, job: Job) -> None:
+        """Keep an unwanted job's message, and restart the receives that are waiting without it."""
+        if job.put_back is None or job.value is None:
             return
-        job.salvage(job.value)
+        job.put_back(job.value)
         job.value = None
         assert isinstance(job.lane, tuple)
-        for lane, (first, *_) in self._queues.items():
-            if isinstance(lane, tuple) and lane[:2] == job.lane[:2] and first.scope is not None:
-                first.scope.cancel()
+        for lane, queue in self._queues.items():
+            scope = next(iter(queue)).scope
+            if isinstance(lane, tuple) and lane[:2] == job.lane[:2] and scope is not None:
+                scope.cancel()
 
     def finish(self) -> None:
         """Take no more jobs, and stop once those that hold the mesh open are done."""
         self._finishing = True
-        self._stop_if_finished()
+        if not self._holding_open:
+            self.stop()
 
     def stop(self) -> None:
         self._finishing = True
         if self._nursery is not None:
             self._nursery.cancel_scope.cancel()
 
-    def _stop_if_finished(self) -> None:
-        if self._finishing and not any(
-            job.holds_open for queue in self._queues.values() for job in queue
-        ):
-            self.stop()
-
-    def _jobs(self) -> list[Job]:
-        return [job for queue in self._queues.values() for job in queue]
-
     def _add_worker(self, nursery: trio.Nursery) -> None:
         nursery.start_soon(self._work, name=f"rank {self._mesh.rank}: worker")
 
     async def _work(self) -> None:
+        queue, had_sole_caller = self._without_worker.popleft(), False
         while True:
-            caller_is_back = await self._empty(self._unattended.popleft())
-            if caller_is_back and not (self._queues and any(job.blocks for job in self._jobs())):
-                self._lingering = True
-                linger()
-                if not self._lingering:
-                    continue
-                self._lingering = False
-            await self._idle.park()
+            # A new scope for each job would show in a small call's time, so one serves until it
+            # is cancelled.
+            with trio.CancelScope() as scope:
+                while not scope.cancel_called:
+                    if not queue:
+                        if not (had_sole_caller and self._linger()):
+                            await self._idle.park()
+                        queue = self._without_worker.popleft()
+                    had_sole_caller = await self._run(next(iter(queue)), scope)
+            if scope.cancelled_caught:
+                # The job is still at the front, where it will now either end or start again.
+                await name_absent_ranks(self._mesh, next(iter(queue)))
 
-    async def _empty(self, queue: deque[Job]) -> bool:
-        """Run a queue's jobs, and say whether the last one's caller is likely to call again."""
-        caller_is_back = False
-        while queue:
-            job = queue[0]
-            value = error = None
-            if job.deadline < math.inf and job.deadline <= time.monotonic():
-                self._expire(job)
-            if job.excuse is not None:
-                error = job.excuse()
-            elif job.begin is None or job.begin():
-                job.scope = trio.CancelScope(deadline=_SOME_DAY if job.may_give_up else math.inf)
-                with job.scope:
-                    try:
-                        value = await job.function(*job.args, **job.kwargs)
-                    except BaseException as raised:
-                        if _is_cancellation(raised):
-                            raise
-                        error = raised
-                if job.scope.cancelled_caught:
-                    if job.excuse is None:
-                        continue  # by `salvage`
-                    if isinstance(job.excuse, Expiry):
-                        await job.excuse.learn_who_stayed_away()
-                    error = job.excuse()
-            queue.popleft()
-            if not queue:
-                del self._queues[job.lane]
-            caller_is_back = job.blocks and error is None
-            job.settle(value, error)
-            if job.unwanted:
-                self.salvage(job)
-            self._stop_if_finished()
-            # An error's traceback holds this frame.
-            del job, value, error
-        return caller_is_back
+    def _linger(self) -> bool:
+        """Wait a moment for the caller's next job, and return whether one came for this worker."""
+        self._lingering = True
+        self._thread.linger()
+        came, self._lingering = not self._lingering, False
+        return came
 
-    async def _keep_time(self) -> None:
-        while True:
-            with self._timer:
-                await trio.sleep_forever()
-            self._timer = trio.CancelScope()
-            self._expire_overdue()
+    async def _run(self, job: Job, scope: trio.CancelScope) -> bool:
+        """Run a job, and return whether its caller was the only one waiting in this process."""
+        if job.deadline < math.inf and job.deadline <= perf_counter():
+            self.time_out(job)
+        value, error = None, job.cancelled_with
+        if job.begin is not None and not job.begin():
+            if job.skip is not None:
+                job.skip()
+        elif error is None:
+            job.scope, deadline = scope, _SOME_DAY if job.may_give_up else math.inf
+            if scope.deadline != deadline:
+                scope.deadline = deadline
+            try:
+                value = await job.function(*job.args, **job.kwargs)
+            except BaseException as raised:
+                if _is_cancellation(raised):
+                    raise
+                error = raised
+            finally:
+                job.scope = None
+        had_sole_caller = error is None and len(gil.awaited) == 1 and job in gil.awaited
+        self._end(job, value, error)
+        # An error's traceback holds this frame, and the cycle would keep the arguments alive.
+        del job, value, error
+        return had_sole_caller
 
-    def _expire_overdue(self) -> None:
-        now, due = time.monotonic(), math.inf
-        for job in self._jobs():
-            if job.deadline <= now:
-                self._expire(job)
-            else:
-                due = min(due, job.deadline)
-        self._ring_at(due)
+    def _end(self, job: Job, value: object, error: BaseException | None) -> None:
+        queue = self._queues[job.lane]
+        del queue[job]
+        if not queue:
+            del self._queues[job.lane]
+        if job.exclusive and self._exclusive.get(job.lane) is job:
+            del self._exclusive[job.lane]
+        self._holding_open -= job.holds_open
+        job.settle(value, error)
+        if job.unwanted:
+            self.put_back(job)
+        if self._finishing:
+            self.finish()
 
-    def _ring_at(self, due: float) -> None:
-        self._due = due
-        self._timer.deadline = trio.current_time() + (due - time.monotonic())
-
-    def _expire(self, job: Job) -> None:
-        if job.excuse is None:
-            self.cancel(job, Expiry(self._mesh, job))
+    def is_busy(self, lane: Hashable) -> bool:
+        """Whether a new job would have to queue. Any thread may ask."""
+        return lane in self._queues
 
 
 def _is_cancellation(error: BaseException) -> bool:
@@ -200,11 +195,7 @@ def _is_cancellation(error: BaseException) -> bool:
     return isinstance(error, trio.Cancelled)
 
 
-def _exclusive_in(queue: deque[Job]) -> Job | None:
-    return next((job for job in queue if job.exclusive and job.excuse is None), None)
-
-
-def _busy(job: Job, rival: Job) -> trio.BusyResourceError:
+def _lane_is_busy(job: Job, rival: Job) -> trio.BusyResourceError:
     lane = f"lane {job.lane!r}" if job.lane else "the default lane"
     return trio.BusyResourceError(
         f"another caller is in {rival.name} on {lane}, so {job.name} cannot start: a lane carries "
