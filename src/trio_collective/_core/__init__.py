@@ -2,7 +2,7 @@
 
 from .api.arguments import as_key, as_name, as_payload, check_size
 from .api.group import Group
-from .api.mailbox import Mailbox, Message, T
+from .api.mailbox import Mailbox, Message
 from .api.mesh import Mesh, depart
 from .api.objects import check_trust
 from .api.reduce import Reduce
@@ -42,6 +42,7 @@ from .connect.variables import (
     secret_variables,
 )
 from .engine import hooks
+from .engine.handle import MeshHandle
 from .engine.interrupts import protected_context
 from .engine.outcome import is_cancelled, lone_error, raise_unchanged, without
 from .errors import (
@@ -68,14 +69,11 @@ from .links.sockets import InlineSocket
 from .links.streams import guard
 from .opening import join_mesh, open_listening, open_mesh, wrap_streams
 from .settings import TLS, Settings, Wire
-from .tag import END, MAIL_RECEIVE, MAIL_SEND, STOP, Tag, spell
+from .tag import Tag, spell
 from .wire import records
 from .wire.limits import MAX_NAME, MAX_RANKS, WireError
 
 __all__ = [
-    "END",
-    "MAIL_RECEIVE",
-    "MAIL_SEND",
     "MAX_NAME",
     "MAX_PORT",
     "MAX_RANKS",
@@ -83,7 +81,6 @@ __all__ = [
     "RANK_VARIABLE",
     "RENDEZVOUS_VARIABLE",
     "SIZE_VARIABLE",
-    "STOP",
     "TLS",
     "TRACE_VARIABLE",
     "Abandoned",
@@ -108,6 +105,7 @@ __all__ = [
     "Listener",
     "Mailbox",
     "Mesh",
+    "MeshHandle",
     "MeshStatistics",
     "Message",
     "NoQuorum",
@@ -119,7 +117,6 @@ __all__ = [
     "Reduce",
     "Settings",
     "Stranger",
-    "T",
     "Tag",
     "TransportError",
     "WaitStatistics",
