@@ -333,7 +333,7 @@ def _exception_recipe(
     attributes = {**(state or {}), **slots}
     if (layout := layout_of(type(error))) is None or layout.own_hooks:
         return v1.exception, (type(error), args, attributes)
-    bare = v1.exception, (type(error), args, {})
+    bare: Recipe = v1.exception, (type(error), args, {})
     return *bare, (layout.names, attributes), None, None, v1.set_fields
 
 

@@ -34,8 +34,7 @@ class Layout:
     own_hooks: frozenset[str]
 
 
-@functools.lru_cache(maxsize=1024)
-def layout_of(cls: Any) -> Layout | None:
+def _find_layout(cls: Any) -> Layout | None:
     """None for a class that has no declared fields."""
     defaults: dict[str, Callable[[Any], object] | None]
     if dataclasses.is_dataclass(cls):
@@ -52,6 +51,9 @@ def layout_of(cls: Any) -> Layout | None:
         frozenset(n for n in dir(cls) if type(getattr(cls, n, None)) is MemberDescriptorType),
         frozenset(name for name in _HOOKS if _is_handwritten(getattr(cls, name, None))),
     )
+
+
+layout_of: Callable[[type], Layout | None] = functools.lru_cache(maxsize=1024)(_find_layout)
 
 
 def _is_handwritten(hook: object) -> bool:

@@ -199,7 +199,7 @@ def _dtype(description: Any) -> "np.dtype[Any]":
     if type(description) is str and SIMPLE_DTYPE.fullmatch(description):
         recipe = description
     elif type(description) is str and _LONG_DOUBLE.fullmatch(description):
-        recipe = np.dtype("g" if description[1] == "f" else "G").newbyteorder(description[0])
+        recipe = np.dtype(description[0] + ("g" if description[1] == "f" else "G"))
         if (ours := describe_long_double(recipe)) != description:
             raise UnpicklingError(
                 f"its long doubles are in another processor's format ({description:.50}, and here "

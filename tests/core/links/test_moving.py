@@ -1,6 +1,8 @@
-"""Neighbours move to shared memory by themselves, or stay on TCP without a word."""
+"""Neighbours move to shared memory by themselves, or get the best link that they can."""
 
 import errno
+import fcntl
+import logging
 import mmap
 import os
 import resource
@@ -20,7 +22,8 @@ from ..transports import MiB, pattern
 pytestmark = pytest.mark.skipif(not moving.POSSIBLE, reason="shared memory needs Linux")
 needs_rings = pytest.mark.skipif(not moving.RINGS, reason="rings need x86-64")
 
-SHARED = "shared memory"
+UNIX = "unix socket"
+SHARED = "shared memory" if moving.RINGS else UNIX
 
 
 def held():
@@ -78,34 +81,55 @@ async def test_a_value_that_is_neither_on_nor_off_is_refused():
             pass
 
 
-#: What each call of the move may be refused, and how many times two ranks make it.
+#: A call of the move that may be refused, and the link that results from refusing its first use,
+#: its second, and so on. The last mapping is made when the other rank has chosen rings already.
 REFUSALS = [
-    (moving.Neighbourhood, "new_socket", 2),
-    (moving, "_send_descriptors", 2),
-    (memory, "_memfd_create", 3),
-    (mmap, "mmap", 6),
+    (moving.Neighbourhood, "new_socket", ["tcp"] * 2),
+    (moving, "_send_descriptors", ["tcp"] * 2),
+    (memory, "_memfd_create", [UNIX] * 3),
+    (mmap, "mmap", [UNIX] * 5 + ["tcp"]),
 ]
 
 
 @needs_rings
 @pytest.mark.parametrize(
-    ("owner", "name", "nth"),
-    [(owner, name, nth) for owner, name, times in REFUSALS for nth in range(times)],
+    ("owner", "name", "nth", "link"),
+    [(owner, name, *outcome) for owner, name, each in REFUSALS for outcome in enumerate(each)],
     ids=lambda value: value if isinstance(value, str | int) else "",
 )
-async def test_whichever_step_is_refused_the_pair_stays_on_tcp(
-    monkeypatch, caplog, owner, name, nth
+async def test_whichever_step_is_refused_the_pair_gets_a_link_and_says_why_at_debug(
+    monkeypatch, caplog, owner, name, nth, link
 ):
     original, calls = getattr(owner, name), iter(range(100))
 
     def refuse_once(*args, **kwargs):
         if next(calls) == nth:
-            raise OSError(errno.EPERM, "refused")
+            raise OSError(errno.EPERM, "not in this sandbox")
         return original(*args, **kwargs)
 
     monkeypatch.setattr(owner, name, refuse_once)
-    assert await links() == [["tcp"], ["tcp"]]
-    assert not caplog.records
+    caplog.set_level(logging.DEBUG, "trio_collective")
+    assert await links() == [[link], [link]]
+    [record] = [record for record in caplog.records if "not in this sandbox" in record.message]
+    assert record.levelno == logging.DEBUG
+
+
+@needs_rings
+async def test_a_kernel_that_cannot_seal_against_writers_gets_the_unix_socket(monkeypatch, caplog):
+    def before_linux_5_1(fd, command, argument=0, original=fcntl.fcntl):
+        if command == memory._ADD_SEALS and argument & memory._NO_NEW_WRITERS:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return original(fd, command, argument)
+
+    monkeypatch.setattr(fcntl, "fcntl", before_linux_5_1)
+    caplog.set_level(logging.DEBUG, "trio_collective")
+    assert await links() == [[UNIX], [UNIX]]
+    assert "cannot seal shared memory" in caplog.text
+
+
+async def test_other_processors_name_their_link_as_the_unix_socket_that_it_is(monkeypatch):
+    monkeypatch.setattr(moving, "RINGS", False)
+    assert await links() == [[UNIX], [UNIX]]
 
 
 async def test_with_few_descriptors_the_pair_leaves_them_to_the_program():

@@ -116,36 +116,6 @@ def test_other_ranks_may_take_longer_over_more_frames(clock):
     assert not always_polls(frames=1)
 
 
-@pytest.mark.parametrize(
-    ("own", "others", "rivals"),
-    [
-        pytest.param({0, 1}, [], 0, id="alone"),
-        pytest.param({0, 1}, [{0, 1}], 0, id="a core for each"),
-        pytest.param({0, 1}, [{0, 1}] * 2, 1, id="one rank too many"),
-        pytest.param({0, 1}, [{0, 1}] * 7, 3, id="four to a core"),
-        pytest.param({0}, [{core} for core in range(1, 8)], 0, id="pinned apart"),
-        pytest.param({0}, [{0}, {1}, {1}], 1, id="pinned in pairs"),
-        pytest.param({0}, [{0, 1, 2, 3}] * 3, 0, id="pinned among roamers"),
-        pytest.param({0}, [set()], 1, id="its core went offline"),
-    ],
-)
-def test_only_ranks_that_may_use_this_ones_cores_are_rivals(monkeypatch, own, others, rivals):
-    monkeypatch.setattr(os, "sched_getaffinity", [own, *others].__getitem__, raising=False)
-    assert polling.count_rivals(range(1, 1 + len(others))) == rivals
-
-
-@linux_only
-@pytest.mark.parametrize("pid", [-1, 2**30, 2**63 - 1])
-def test_a_rank_whose_process_cannot_be_seen_is_taken_to_have_the_same_cores(pid):
-    assert polling.count_rivals([pid] * len(os.sched_getaffinity(0))) == 1
-
-
-def test_without_affinity_ranks_share_all_the_cores(monkeypatch):
-    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
-    monkeypatch.setattr(os, "cpu_count", lambda: 4)
-    assert [polling.count_rivals(range(others)) for others in (3, 4)] == [0, 1]
-
-
 @linux_only
 @pytest.mark.parametrize(("cores", "rivals"), [(2, 0), (1, 1)])
 def test_pinned_processes_poll_by_whether_they_share_a_core(cores, rivals):
@@ -181,11 +151,21 @@ def test_ranks_in_one_process_do_not_poll(monkeypatch, name):
     assert EVERY[name]().run(2, body) == [[b"x", b"x"]] * 2
 
 
-def test_ranks_in_separate_processes_do():
-    source = """
+@pytest.mark.parametrize(
+    ("prepare", "polls"),
+    [
+        pytest.param("pass", True, id="as they are"),
+        pytest.param("os.getpid = lambda: 1", True, id="each is pid 1, as in two containers"),
+        pytest.param("processors._quotas = lambda: [64_000]", True, id="under an ample quota"),
+        pytest.param("processors._quotas = lambda: [500]", False, id="but not under a short one"),
+    ],
+)
+def test_ranks_in_separate_processes_do(prepare, polls):
+    source = f"""
         import trio
         from unittest import mock
         from trio_collective import join_mesh
+        from trio_collective._core.links import processors
         from trio_collective._core.links.polling import Poller
 
         async def main():
@@ -194,6 +174,8 @@ def test_ranks_in_separate_processes_do():
                     await mesh.world.barrier()
                 print(begin.called)
 
+        {prepare}
         trio.run(main)
     """
-    assert sorted(complete(ranks(2, source)).stdout.splitlines()) == ["[0] True", "[1] True"]
+    lines = sorted(complete(ranks(2, source)).stdout.splitlines())
+    assert lines == [f"[0] {polls}", f"[1] {polls}"]

@@ -74,6 +74,52 @@ def test_sending_to_a_killed_peer_raises_no_sigpipe(shared_memory):
     assert result.stdout == "[0] alive\n", result.stderr
 
 
+@pytest.mark.skipif(not moving.RINGS, reason="rings need x86-64")
+@pytest.mark.parametrize(
+    ("size", "spare", "link"),
+    [pytest.param(8, 150, "unix socket", marks=pytest.mark.long), (2, 100_000, "shared memory")],
+)
+def test_a_limit_on_address_space_is_left_to_the_program(size, spare, link):
+    source = f"""
+        import resource, trio
+        from trio_collective import join_mesh
+
+        async def main():
+            async with join_mesh() as mesh:
+                payload = await mesh.world.broadcast(bytes(40 * 10**6) if rank == 0 else None)
+                print(len(payload), *{{peer.link for peer in mesh.statistics().peers.values()}})
+
+        mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, [mapped + {spare} * 10**6] * 2)
+        trio.run(main)
+    """
+    result = complete(ranks(size, source))
+    expected = [f"[{rank}] 40000000 {link}" for rank in range(size)]
+    assert sorted(result.stdout.splitlines()) == expected, result.stderr
+
+
+def test_a_large_payload_leaves_the_programs_allocator_as_it_was():
+    source = """
+        import trio
+        from trio_collective import join_mesh
+
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+        async def main():
+            async with join_mesh() as mesh:
+                await mesh.world.broadcast(bytes(200_000))
+
+        trio.run(main)
+        before = resident()
+        # A retuned malloc would put these on its heap, which the last one then holds in place.
+        blocks = [b"x" * 2**20 for _ in range(100)]
+        del blocks[:-1]
+        print(resident() - before < 10 * 2**20)
+    """
+    assert sorted(complete(ranks(2, source)).stdout.splitlines()) == ["[0] True", "[1] True"]
+
+
 def test_no_optional_part_of_the_system_is_needed():
     source = """
         import ctypes, fcntl, mmap, socket, trio
@@ -83,10 +129,10 @@ def test_no_optional_part_of_the_system_is_needed():
 
         for module in (socket, mmap, os):
             for name in list(vars(module)):
-                if name.startswith(("TCP_KEEP", "TCP_NOT", "TCP_INFO", "MADV_", "memfd", "sched_")):
+                if name.startswith(("TCP_K", "TCP_NOT", "TCP_INFO", "MADV_", "memfd", "sched_y")):
                     delattr(module, name)
         del socket.MSG_NOSIGNAL
-        ctypes.CDLL = lambda _: len(None)
+        ctypes.CDLL = refuse
         fcntl.ioctl = refuse
         for name in ("setsockopt", "getsockopt"):
             def only_basics(sock, level, *rest, real=getattr(socket.socket, name)):
@@ -111,4 +157,4 @@ def test_no_optional_part_of_the_system_is_needed():
     """
     result = complete(ranks(2, source))
     lines = sorted(result.stdout.splitlines())
-    assert lines == ["[0] ValueError('tcp')", "[1] ValueError"], result.stderr
+    assert lines == ["[0] ValueError('unix socket')", "[1] ValueError"], result.stderr

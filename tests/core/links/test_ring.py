@@ -54,7 +54,7 @@ def outcomes_after(corrupt):
         await trio.sleep(1)
         if mesh.rank == 1:
             corrupt(link := link_to(mesh, 0))
-            link._ring()
+            link._wake_peer()
         await trio.sleep(1)
         if mesh.rank == 0:
             await mesh.mailbox("box").send(bytes(MiB // 2), to=1)
@@ -134,7 +134,7 @@ def test_peers_that_hold_every_slot_do_not_hold_up_one_that_reads():
         if mesh.rank == 1:
             return (await box.receive()).value == pattern(3 * MiB) and trio.current_time() == 1
         await trio.sleep(5)
-        wake[mesh.rank]._ring()
+        wake[mesh.rank]._wake_peer()
         return all(
             [
                 (await box.receive()).value == pattern(MiB // 2, mesh.rank + number)
@@ -158,7 +158,7 @@ def test_a_call_that_is_cancelled_at_a_full_ring_lets_go_of_its_buffer():
         if mesh.rank == 1:
             await trio.sleep_forever()
         buffer, link = bytearray(8 * MiB), link_to(mesh, 1)
-        with mock.patch.object(link, "_ring"), trio.move_on_after(1):
+        with mock.patch.object(link, "_wake_peer"), trio.move_on_after(1):
             await mesh.world.broadcast(buffer)
         buffer.clear()
 

@@ -14,7 +14,7 @@ from ..errors import PeerClosed, PeerLost, TransportError
 from ..wire.base import Decoder, Payload
 from .polling import Poller
 
-Kind = Literal["tcp", "tls", "shared memory", "stream"]
+Kind = Literal["tcp", "tls", "shared memory", "unix socket", "stream"]
 Pause = Callable[[], Awaitable[None]]
 
 #: How a connection fails. Anything else that comes out of a link is this rank's own fault.
@@ -22,12 +22,13 @@ BROKEN: Final = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 
 _CLOSED: Final = {errno.ECONNRESET, errno.ECONNABORTED, errno.EPIPE, errno.ENOTCONN}
 _UNREACHABLE: Final = {errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN}
-#: Enough for the call that took the last frame to return, and for the next one to poll.
+#: Turns of the event loop for which a reader stays awake after a poll. They are enough for the call
+#: that took the last frame to return, and for the next call to poll.
 _LINGERING_TURNS: Final = 4
 
 
 class StreamError(trio.BrokenResourceError):
-    """Stands for its cause, which a user's stream raised, and which may be of any type."""
+    """Wraps whatever a user's stream raised, so that it counts as a broken connection."""
 
 
 class Link(ABC):
@@ -38,7 +39,8 @@ class Link(ABC):
     inline: "InlineLink | None" = None
     #: Whether `poll` can see bytes that another process has sent.
     pollable = False
-    #: Whether the answers of `delivered` and `silent_for` can change, of which no event tells.
+    #: Whether `delivered` and `silent_for` are worth asking now and then. No event tells when their
+    #: answers change.
     watchable = False
 
     def __init__(self) -> None:
@@ -46,7 +48,7 @@ class Link(ABC):
         self.bytes_read = 0
 
     async def settle(self) -> "Link":
-        """Return the link to use, before anything is read or written. It owns this one."""
+        """Return the link to use in place of this one. Call it before any read or write."""
         return self
 
     @abstractmethod
@@ -82,8 +84,9 @@ class Link(ABC):
 class InlineLink(Link):
     """A link with calls that do not wait, which raise `BlockingIOError` if they can do nothing.
 
-    Its reader sleeps in the kernel, except that after a poll it lingers for a few turns: while
-    calls come back to back, that is cheaper than being woken. A poll itself reads nothing.
+    Its reader, the peer's receive task, normally sleeps in the kernel. After a call has polled, the
+    reader stays awake for a few turns of the event loop, since that is cheaper than being woken
+    while calls come back to back. A poll only looks: the reader alone takes bytes from the link.
     """
 
     def __init__(self) -> None:
@@ -147,13 +150,13 @@ class InlineLink(Link):
         while buffers:
             with contextlib.suppress(BlockingIOError):
                 return self.send_some_nowait(buffers, key)
-            # Not in a handler, whose traceback would keep views of the caller's buffer.
+            # The wait is outside any `except`, whose traceback would keep the caller's buffer.
             await self._wait_writable()
         return 0
 
 
 def diagnose(rank: int, error: BaseException | None) -> PeerClosed | TransportError:
-    """What it says of a rank that its link ended with `error`, or with none."""
+    """The cause to report when the link to `rank` has ended, with `error` or cleanly."""
     if isinstance(error, StreamError):
         error = error.__cause__
     if error is None:

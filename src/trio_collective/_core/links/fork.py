@@ -1,4 +1,8 @@
-"""Lets go of a mesh in a forked child, whose copies would hide its parent's death."""
+"""Closes a mesh's sockets and memory in a forked child.
+
+A connection stays open while any process has it. If a child such as a data loader's worker kept
+its copies, the other ranks would not notice the death of its parent.
+"""
 
 import os
 import weakref
@@ -29,7 +33,7 @@ def disown_in_children(inherited: _Inherited) -> None:
 def _after_fork() -> None:
     for sock in list(_sockets):
         if sock.fileno() >= 0:
-            # Not trio's close(), which would edit the epoll set that the parent still uses.
+            # trio's close() would change the epoll set, which the parent still uses.
             os.close(sock.detach())
     for inherited in list(_others):
         inherited.disown()

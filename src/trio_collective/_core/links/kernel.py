@@ -1,20 +1,23 @@
 """What the kernel can do for a connection, and knows of the other host.
 
-All of it is optional: where a constant, a socket option or an ioctl is missing, as in a sandbox,
-the mesh works without it.
+All that differs between operating systems for a connected socket is here. All of it is optional:
+where a constant, a socket option or an ioctl is missing, as in a sandbox, the mesh works without.
 """
 
 import contextlib
+import functools
 import math
+import select
 import socket
 import struct
 import sys
+from collections.abc import Callable
 from typing import Final
 
 import trio
 
 if sys.platform == "linux":
-    # Not on first use: by then the process may have no descriptor with which to import them.
+    # These are imported now, since later the process may have no descriptor left to do it with.
     import fcntl
     import termios
 
@@ -22,13 +25,18 @@ AnySocket = trio.socket.SocketType | socket.socket
 
 #: Keepalive counts in whole seconds, and needs one to wait and one to probe.
 MIN_LIVENESS: Final = 2.0
-#: A flag for every send. A program may have put SIGPIPE back to its default, which kills.
+#: A flag for every send. Python ignores SIGPIPE, but a program may have restored the default, by
+#: which a write to a dead peer kills the writer.
 NO_SIGNAL: Final[int] = getattr(socket, "MSG_NOSIGNAL", 0)
+#: Whether a socket can be used without trio's wrapper. Windows has neither of these calls.
+HAS_DIRECT_CALLS: Final = hasattr(socket.socket, "sendmsg") and hasattr(select, "poll")
 
+# macOS's number for an option that does the work of MSG_NOSIGNAL. Python has no name for it.
+_SO_NOSIGPIPE: Final = 0x1022
 #: Bytes that may wait in the kernel for their turn. More would delay the other lanes; trio's own
 #: 16 KiB wakes the writer task for every few packets.
 _UNSENT_LIMIT: Final = 2**20
-# By Linux's numbers: a Python built against old headers, as conda-forge's is, lacks some names.
+# Linux's numbers, since a Python built against old headers, as conda-forge's is, lacks some names.
 _TCP_INFO: Final = 11
 _TCP_NOTSENT_LOWAT: Final = 25
 _TCP_RTO_MAX_MS: Final = 44  # Linux 6.15 and later
@@ -49,6 +57,21 @@ def is_tcp(sock: AnySocket) -> bool:
 def try_option(sock: AnySocket, level: int, option: int, value: int | bytes) -> None:
     with contextlib.suppress(OSError):
         sock.setsockopt(level, option, value)
+
+
+def forbid_sigpipe(sock: AnySocket) -> None:
+    """Best done to a new socket or a listener: macOS refuses it once a peer has reset."""
+    if sys.platform == "darwin":
+        try_option(sock, socket.SOL_SOCKET, _SO_NOSIGPIPE, 1)
+
+
+def readiness_check(sock: socket.socket) -> Callable[[], object]:
+    """A function that says, without waiting, whether there is something to read."""
+    if sys.platform == "win32":
+        raise NotImplementedError("a link there goes through trio's stream, and is not polled")
+    poll = select.poll()
+    poll.register(sock, select.POLLIN)
+    return functools.partial(poll.poll, 0)
 
 
 def keep_alive(sock: trio.socket.SocketType, liveness: float) -> None:
@@ -99,12 +122,12 @@ class LinuxTcp:
         return float(min(since_data, since_ack) / 1000) if probes >= 2 or unacked else 0.0
 
     def delivered(self, *, half_closed: bool) -> bool:
-        try:
-            outstanding = fcntl.ioctl(self._sock.fileno(), termios.TIOCOUTQ, bytes(4))
-        except (OSError, ValueError):
-            return False
-        # The FIN counts as one byte, and its acknowledgement may be delayed.
-        return int.from_bytes(outstanding, sys.byteorder) <= half_closed
+        with contextlib.suppress(OSError, ValueError):
+            if sys.platform == "linux":
+                outstanding = fcntl.ioctl(self._sock.fileno(), termios.TIOCOUTQ, bytes(4))
+                # The FIN counts as one byte, and its acknowledgement may be delayed.
+                return int.from_bytes(outstanding, sys.byteorder) <= half_closed
+        return False
 
     def prepare_to_close(self, *, lost: bool) -> None:
         if lost:

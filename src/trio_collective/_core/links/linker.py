@@ -34,9 +34,9 @@ class Linker:
     def open(self, rank: int, stream: trio.abc.Stream, hello: Hello | None) -> Link:
         """Take over the connection to `rank`. The crate's wire has no hello."""
         if hello is not None and hello.host == self._host:
-            self._on_this_host[rank] = getattr(hello, "process", ProcessInfo())
+            self._on_this_host[rank] = hello.process
             if SHARED_MEMORY in self.features and SHARED_MEMORY in hello.features:
-                return moving.MovingLink(stream, self._neighbourhood, lower=self._rank < rank)
+                return moving.MovingLink(stream, self._neighbourhood, self._rank, rank)
         return open_link(stream)
 
     def on_one_host(self, ranks: Collection[int]) -> bool:

@@ -1,55 +1,46 @@
-"""Polling before sleeping: waking a process costs more than a small call does."""
+"""Polling before sleeping, since waking a process costs more than a small call does.
+
+A wait that polls looks at its links again and again, and yields its core between looks. Every
+*slice* of time it lets the event loop turn, so that other tasks run. It gives up and sleeps after
+a number of looks. Its *rivals* are the other ranks that run on its core: they need that core to
+send what it waits for, so with rivals every limit is longer.
+"""
 
 import math
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from time import perf_counter
 from typing import Final
 
-_yield_cpu: Final = getattr(os, "sched_yield", lambda: None)
+_yield_cpu: Final = getattr(os, "sched_yield", lambda: None)  # Windows has none.
 
 #: Looks in one wait. Unlike seconds, they leave out the time that other ranks have this core.
 LOOKS = 600
-#: Seconds in one wait, on a core of its own. Without this, a slow processor's looks would outlast
-#: a peer's work, and each poll would count as a hit.
+#: Seconds in one wait, on a core of its own. Without this limit, a slow processor's looks would
+#: outlast a peer's work, and the rank would never learn that it had better sleep.
 _LONGEST_POLL: Final = 500e-6
 #: What a turn of the event loop counts for, in looks.
 _TURN: Final = 20
-#: Seconds after which a poll lets the event loop turn, on a core of its own.
+#: Seconds in a slice, on a core of its own.
 _SLICE: Final = 50e-6
-#: On a shared core a slice lasts until the other ranks have had their step, up to this.
+#: With rivals, a slice lasts until each has had time for its step, but no longer than this.
 _LONGEST_SLICE: Final = 2e-3
 _MOST_WAITS_SAT_OUT: Final = 64
 
-#: Seconds that a poll saves for each frame, and that each rank on this core may take for each
-#: frame when it is yielded to.
+#: Seconds that a poll saves for each frame.
 _WAKING: Final = 25e-6
+#: Seconds that a rival may take for each frame, when the core is yielded to it.
 _RANKS_STEP: Final = 100e-6
-#: More ranks than this on a core push each other out of its caches, and each step is longer. To
-#: take that for a loss would send them to sleep, which makes their steps longer still.
+#: More rivals than this push each other out of the core's caches, so their steps are longer. If
+#: that counted as a loss they would go to sleep, which makes their steps longer still.
 _CROWD: Final = 8
 _STEP_IN_A_CROWD: Final = 300e-6
-#: A yield that takes longer than this, beyond the ranks' steps, went to a process that computes.
+#: A yield that takes longer than this, beyond the rivals' steps, went to a process that computes.
 _LOST_YIELD: Final = 600e-6
+#: The most seconds of past savings that can pay for such losses.
 _MOST_SAVED: Final = 0.03
+#: The longest rest from polling, as a multiple of the loss that caused it.
 _LONGEST_REST: Final = 128
-
-
-def count_rivals(neighbours: Collection[int]) -> int:
-    """How many of these processes on this host run on each core that this one may use.
-
-    Each is taken to spread evenly over its own cores, so ranks that are pinned apart have none.
-    """
-    if not hasattr(os, "sched_getaffinity"):
-        return len(neighbours) // (os.cpu_count() or 1)
-    own, load = os.sched_getaffinity(0), 0.0
-    for pid in neighbours:
-        try:
-            theirs = os.sched_getaffinity(pid) or own  # Empty if its cores went offline.
-        except (OSError, OverflowError):  # It has gone, or is in another container.
-            theirs = own
-        load += len(own & theirs) / len(theirs)
-    return int(load / len(own))
 
 
 class Poller:

@@ -1,8 +1,6 @@
 """The link over a socket, the kernel's or the fake network's."""
 
 import contextlib
-import functools
-import select
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Hashable, Sequence
@@ -12,7 +10,7 @@ import trio
 from ..wire.base import Decoder, Payload
 from .base import InlineLink, Kind
 from .fork import close_in_children
-from .kernel import NO_SIGNAL, LinuxTcp
+from .kernel import NO_SIGNAL, LinuxTcp, is_tcp, readiness_check
 
 
 class InlineSocket(ABC):
@@ -71,9 +69,9 @@ class KernelSocket(socket.socket, InlineSocket):
         return self.send(data, NO_SIGNAL)
 
     def sendmsg_nowait(self, buffers: Sequence[bytes | memoryview], /) -> int:
-        return self.sendmsg(buffers, (), NO_SIGNAL)
+        return self.sendmsg(buffers, (), NO_SIGNAL)  # type: ignore[attr-defined, no-any-return, unused-ignore]
 
-    # The C functions themselves: a Python frame around each would show in a small call's time.
+    # These are the C functions themselves. A Python frame around each would slow a small call.
     recv_nowait = socket.socket.recv
     recv_into_nowait = socket.socket.recv_into
 
@@ -147,10 +145,8 @@ class KernelLink(SocketLink):
         super().__init__(sock, kind)
         self._tcp = LinuxTcp.of(sock)
         self.watchable = self._tcp is not None
-        self._local = sock.family == socket.AF_UNIX
-        poll = select.poll()
-        poll.register(sock, select.POLLIN)
-        self._look, self.pollable = functools.partial(poll.poll, 0), True
+        self._local = not is_tcp(sock)
+        self._look, self.pollable = readiness_check(sock), True
 
     def _readable(self) -> object:
         return self._look()

@@ -1,8 +1,6 @@
 """The link over any trio stream, TLS included, and the choice of a link for a stream."""
 
 import contextlib
-import select
-import socket
 from collections.abc import Hashable
 
 import trio
@@ -11,7 +9,15 @@ from ..wire.base import Decoder, Payload
 from ..wire.limits import MAX_PIECE
 from .base import Link, Pause, StreamError
 from .fork import close_in_children
-from .kernel import NO_SIGNAL, LinuxTcp, is_kernel_socket, is_tcp, keep_alive
+from .kernel import (
+    HAS_DIRECT_CALLS,
+    NO_SIGNAL,
+    LinuxTcp,
+    forbid_sigpipe,
+    is_kernel_socket,
+    is_tcp,
+    keep_alive,
+)
 from .sockets import InlineSocket, KernelLink, KernelSocket, SocketLink
 
 
@@ -70,7 +76,11 @@ class StreamLink(Link):
 
 
 class ErrorTrap(trio.abc.Stream):
-    """Keeps a failed write from an `SSLStream`, which would refuse to read the peer's notice."""
+    """Lies under an `SSLStream`, and keeps the error of a failed write in place of raising it.
+
+    After an error an `SSLStream` refuses to read, and the peer's last message, which says why it
+    closed, would be lost.
+    """
 
     def __init__(self, stream: trio.abc.Stream) -> None:
         self.transport_stream = stream
@@ -116,12 +126,18 @@ async def close_now(stream: trio.abc.Stream) -> None:
         await trio.aclose_forcefully(stream)
 
 
+def protect_socket(sock: trio.socket.SocketType) -> None:
+    """Keep a socket from forked children, and from raising SIGPIPE."""
+    if is_kernel_socket(sock):
+        close_in_children(sock)
+        forbid_sigpipe(sock)
+
+
 def guard(stream: trio.abc.Stream, liveness: float) -> None:
-    """If a socket lies under `stream`, keep it from forked children and watch its far host."""
+    """If a socket lies under `stream`, protect it, and have the kernel watch its far host."""
     if (sock := socket_under(stream)) is not None:
         keep_alive(sock, liveness)
-        if is_kernel_socket(sock):
-            close_in_children(sock)
+        protect_socket(sock)
 
 
 def open_link(stream: trio.abc.Stream) -> Link:
@@ -130,7 +146,6 @@ def open_link(stream: trio.abc.Stream) -> Link:
         sock = stream.socket
         if isinstance(sock, InlineSocket):
             return SocketLink(sock, "tcp")
-        # Windows has neither.
-        if is_kernel_socket(sock) and hasattr(socket.socket, "sendmsg") and hasattr(select, "poll"):
+        if is_kernel_socket(sock) and HAS_DIRECT_CALLS:
             return KernelLink(KernelSocket(sock), "tcp" if is_tcp(sock) else "stream")
     return StreamLink(stream)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import math
 import mmap
 import os
 import sys
@@ -13,8 +14,9 @@ from ..fork import disown_in_children
 
 if sys.platform == "linux":
     import fcntl
+    import resource
 
-# By Linux's numbers, and through libc: conda-forge's Pythons lack the names.
+# We use Linux's numbers and call libc, since conda-forge's Pythons lack these names.
 _CLOSE_ON_EXEC_AND_ALLOW_SEALING: Final = 1 | 2
 _ADD_SEALS: Final = 1033
 _GET_SEALS: Final = 1034
@@ -34,6 +36,15 @@ def _memfd_create() -> Callable[[bytes, int], int]:
         raise OSError(errno.ENOSYS, "there is no memfd_create") from error
 
 
+def spare_address_space() -> float:
+    """How many more bytes this process may map under `ulimit -v`. Raises `OSError`."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return math.inf
+    with open("/proc/self/statm", "rb") as figures:
+        return limit - int(figures.read().split()[0]) * mmap.PAGESIZE
+
+
 class Memory:
     """One mapping, with the descriptor by which a peer can map it too. Raises `OSError`."""
 
@@ -50,7 +61,10 @@ class Memory:
         os.ftruncate(self.fd, size)
         self._maps.append(mmap.mmap(self.fd, size))
         seals = _NO_SHRINKING | _NO_GROWING | _NO_MORE_SEALS
-        fcntl.fcntl(self.fd, _ADD_SEALS, seals if peers_write else seals | _NO_NEW_WRITERS)
+        try:
+            fcntl.fcntl(self.fd, _ADD_SEALS, seals if peers_write else seals | _NO_NEW_WRITERS)
+        except OSError as error:  # F_SEAL_FUTURE_WRITE is new in Linux 5.1.
+            raise OSError(error.errno, "this kernel cannot seal shared memory") from None
         return self._maps[-1]
 
     def adopt(self, fd: int, size: int, *, writable: bool) -> mmap.mmap:

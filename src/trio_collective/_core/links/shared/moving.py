@@ -1,16 +1,19 @@
 """Moves a connection between two ranks of one host off TCP, before any frame is sent on it.
 
-The lower rank listens on an abstract Unix socket, and names it with a token over the connection,
-whose handshake has shown who is at its other end. If the higher rank can reach that socket, they
-share a kernel. Memory is handed only to a caller that has the token.
+The lower rank listens on an abstract Unix socket. It sends that socket's name and a token over the
+TCP connection, whose handshake has shown who is at the other end. If the higher rank can reach the
+socket, the two share a kernel. It calls with the token and offers its shared memory, and the lower
+rank answers with its own. Memory is handed only to a caller that has the token.
 
-The two take turns. Each step does some local work, and then says over the connection whether it
-worked. After a "no", both stay where they are.
+The two take turns. Each step does some local work, and then says over TCP whether that worked.
+After a "no", both stay on TCP. If only the memory is lacking, they send their frames over the Unix
+socket. The reason for either is logged at DEBUG.
 """
 
 import contextlib
 import errno
 import hmac
+import logging
 import os
 import platform
 import secrets
@@ -26,32 +29,42 @@ from ..base import Link, Pause
 from ..kernel import NO_SIGNAL, is_kernel_socket, try_option
 from ..sockets import KernelLink, KernelSocket
 from ..streams import close_now, open_link, send_all, socket_under
-from .memory import Memory
+from .memory import Memory, spare_address_space
 from .ring import MEMORY_SIZE, RingLink
 from .slots import SLOT_SIZE, SLOTS, Slots
 
 POSSIBLE: Final = sys.platform == "linux"
-#: Other processors order stores more loosely than a ring needs, and keep to the Unix socket.
+#: Other processors order their stores more loosely than a ring needs, so they use the Unix socket.
 RINGS = platform.machine() == "x86_64" and sys.maxsize > 2**32
 
 _TOKEN_SIZE: Final = 16
 _YES, _NO = b"Y", b"N"
 _BACKLOG: Final = 16
 _SOCKET_BUFFER: Final = 2**21
-#: What a neighbour takes at most, while the two move, and what is left for the program.
+#: The most descriptors that a neighbour takes during its move, and those left for the program.
 _DESCRIPTORS_EACH: Final = 7
 _DESCRIPTORS_SPARED: Final = 64
+#: Under `ulimit -v`, the most of what is left that a mesh may map. The rest is the program's.
+_SHARE_OF_ADDRESS_SPACE: Final = 1 / 16
+
+logger = logging.getLogger("trio_collective")
 
 
 class Neighbourhood:
-    """What one rank's links to its neighbours have in common."""
+    """What one rank's links to the other ranks of its host have in common."""
 
     def __init__(self, mesh_size: int) -> None:
         self._mesh_size = mesh_size
         self._slots: Slots | None = None
 
     def slots(self) -> Slots:
+        """Raises `OSError` if this rank cannot use shared memory, or had better not."""
         if self._slots is None:
+            if not RINGS:
+                raise OSError(errno.ENOTSUP, "shared memory needs an x86-64 processor")
+            mapped = self._mesh_size * (SLOTS * SLOT_SIZE + MEMORY_SIZE)
+            if mapped > _SHARE_OF_ADDRESS_SPACE * spare_address_space():
+                raise OSError(errno.ENOMEM, "ulimit -v leaves too little for shared memory")
             self._slots = Slots()
         return self._slots
 
@@ -59,7 +72,7 @@ class Neighbourhood:
         """Raises `OSError` unless there are descriptors for every rank to be a neighbour."""
         sock = KernelSocket(socket.socket(socket.AF_UNIX))
         needed = _DESCRIPTORS_EACH * self._mesh_size + _DESCRIPTORS_SPARED
-        # A new descriptor is the lowest that is free.
+        # A new descriptor is the lowest that is free, so it tells how many are in use.
         if sock.fileno() + needed > os.sysconf("SC_OPEN_MAX"):
             sock.close()
             raise OSError(errno.EMFILE, "too few descriptors to spare")
@@ -71,7 +84,7 @@ class Neighbourhood:
 
 
 class _Stay(Exception):
-    """One of the two ranks could not take its step."""
+    """One of the two ranks could not take its step, for this reason."""
 
 
 class MovingLink(Link):
@@ -79,21 +92,28 @@ class MovingLink(Link):
 
     kind = "tcp"
 
-    def __init__(self, stream: trio.abc.Stream, shared: Neighbourhood, *, lower: bool) -> None:
+    def __init__(
+        self, stream: trio.abc.Stream, shared: Neighbourhood, rank: int, peer: int
+    ) -> None:
         super().__init__()
-        self._stream, self._shared, self._lower = stream, shared, lower
+        self._stream, self._shared, self._rank, self._peer = stream, shared, rank, peer
         #: What the new link will own, and what only the move needs.
         self._kept, self._temporary = contextlib.ExitStack(), contextlib.ExitStack()
         self._name = self._token = bytes(_TOKEN_SIZE)
         self._rings, self._their_slots = Memory(), Memory()
+        #: Why this rank offered no memory, if it is the higher one and did not.
+        self._not_offered: str | None = None
 
     async def settle(self) -> Link:
         with self._temporary, self._kept:
             self._kept.callback(self._rings.close)
             self._kept.callback(self._their_slots.close)
             try:
-                await (self._lead() if self._lower else self._follow())
-            except _Stay:
+                await (self._lead() if self._rank < self._peer else self._follow())
+            except _Stay as reason:
+                logger.debug(
+                    "rank %d stays on TCP with rank %d: %s", self._rank, self._peer, reason
+                )
                 return open_link(self._stream)
             await close_now(self._stream)
             self._kept.pop_all()
@@ -119,14 +139,14 @@ class MovingLink(Link):
             if sock is None or not is_kernel_socket(sock):
                 raise OSError(errno.ENOTSOCK, "the network is a fake")
             work()
-        except OSError:
+        except OSError as error:
             await send_all(self._stream, _NO)
-            raise _Stay from None
+            raise _Stay(error) from None
         await send_all(self._stream, _YES)
 
     async def _their_step(self) -> None:
         if await self._read(1) != _YES:
-            raise _Stay
+            raise _Stay("that rank could not move, and its log says why")
 
     async def _read(self, size: int) -> bytes:
         data = b""
@@ -146,13 +166,15 @@ class MovingLink(Link):
         self._listener.listen(_BACKLOG)
 
     def _connect(self) -> None:
-        self._bell = self._kept.enter_context(self._shared.new_socket())
-        self._bell.connect(self._address())
-        fds = []
-        if RINGS:
+        self._socket = self._kept.enter_context(self._shared.new_socket())
+        self._socket.connect(self._address())
+        try:
+            slots = self._shared.slots()
             self._map = self._rings.create(MEMORY_SIZE, peers_write=True)
-            fds = [self._rings.fd, self._shared.slots().memory.fd]
-        _send_descriptors(self._bell, self._token, fds)
+            fds = [self._rings.fd, slots.memory.fd]
+        except OSError as error:
+            fds, self._not_offered = [], str(error)
+        _send_descriptors(self._socket, self._token, fds)
         self._rings.close_descriptor()
 
     def _accept(self) -> None:
@@ -161,37 +183,42 @@ class MovingLink(Link):
             with KernelSocket(self._listener.accept()[0]) as caller, _received(caller) as heard:
                 said, fds = heard
                 if hmac.compare_digest(said, self._token):
-                    self._bell = self._kept.enter_context(KernelSocket(caller))
-                    return self._answer(fds if RINGS else [])
+                    self._socket = self._kept.enter_context(KernelSocket(caller))
+                    return self._answer(fds)
         raise OSError(errno.EACCES, "no caller has the token")
 
     def _answer(self, fds: list[int]) -> None:
-        if len(fds) == 2:
+        try:
+            if len(fds) != 2:
+                raise OSError(errno.ENOTSUP, "that rank offered no memory, and its log says why")
+            slots = self._shared.slots()
             self._map = self._rings.adopt(fds[0], MEMORY_SIZE, writable=True)
             self._use_rings(0, fds[1])
-            _send_descriptors(self._bell, _YES, [self._shared.slots().memory.fd])
+        except OSError as error:
+            self._use_socket(str(error))
+            _send_descriptors(self._socket, _NO, [])
         else:
-            self._use_socket()
-            _send_descriptors(self._bell, _NO, [])
+            _send_descriptors(self._socket, _YES, [slots.memory.fd])
 
     def _take_answer(self) -> None:
-        with _received(self._bell) as (said, fds):
-            if said == _YES and len(fds) == 1 and RINGS:
+        with _received(self._socket) as (said, fds):
+            if said == _YES and len(fds) == 1 and self._not_offered is None:
                 self._use_rings(1, fds[0])
             elif said == _NO:
-                self._use_socket()
+                self._use_socket(self._not_offered or "that rank declined, and its log says why")
             else:
                 raise OSError(errno.EPROTO, "no answer came with the memory")
 
     def _use_rings(self, side: int, their_slots: int) -> None:
         self._their_slots.adopt(their_slots, SLOTS * SLOT_SIZE, writable=False)
         rings, slots = (self._rings, self._map), self._shared.slots()
-        self._link: Link = RingLink(self._bell, side, rings, slots, self._their_slots)
+        self._link: Link = RingLink(self._socket, side, rings, slots, self._their_slots)
 
-    def _use_socket(self) -> None:
+    def _use_socket(self, reason: str) -> None:
+        logger.debug("rank %d uses a Unix socket with rank %d: %s", self._rank, self._peer, reason)
         self._rings.close()
-        try_option(self._bell, socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
-        self._link = KernelLink(self._bell, "shared memory")
+        try_option(self._socket, socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+        self._link = KernelLink(self._socket, "unix socket")
 
     async def read_all(self, decoder: Decoder, pause: Pause | None) -> None:
         raise trio.BrokenResourceError
@@ -207,7 +234,7 @@ class MovingLink(Link):
 
 
 def _send_descriptors(sock: socket.socket, data: bytes, fds: list[int]) -> None:
-    # Not socket.send_fds, which drops its flags.
+    # socket.send_fds would drop the flag against SIGPIPE.
     packed = b"".join(fd.to_bytes(4, sys.byteorder) for fd in fds)
     sock.sendmsg([data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, packed)] if fds else [], NO_SIGNAL)
 

@@ -1,8 +1,11 @@
-"""A link through shared memory, with a Unix socket as its bell and its sign of life.
+"""A link through shared memory.
 
 Each direction is a ring of bytes, with one writer and one reader, that carries the usual frames.
-A large piece goes in one of the writer's slots instead, and a *loan* says where in the ring it
-belongs. docs/wire.md has the layout.
+A large piece goes in one of the writer's slots instead. The writer then records a *loan*, which
+says which slot that is, and where in the ring the piece belongs. docs/wire.md has the layout.
+
+A Unix socket joins the two ranks too. A byte on it wakes a rank that sleeps for data or for room,
+and its closing tells that the peer has gone.
 
 Memory ordering. Python has no atomics, so this relies on x86-64, and is used nowhere else:
 
@@ -15,8 +18,8 @@ Memory ordering. Python has no atomics, so this relies on x86-64, and is used no
    other's (`HEAD` and `ASLEEP_AT`; `TAIL` and `WANTS_ROOM`), both could miss, and sleep for ever.
    So both take and release a lock in between, which takes an atomic instruction: a full fence.
 
-The peer can write anything here. Every word of its is loaded once and checked before it is used,
-and bytes are copied out before they are parsed.
+The peer can write anything here. So each word that it writes is loaded once and checked before it
+is used, and bytes are copied out before they are parsed.
 """
 
 import errno
@@ -46,7 +49,7 @@ HEAD: Final = 0  # The writer has written up to here,
 LENT: Final = 1  # and has made this many loans.
 TAIL: Final = 16  # The reader has read up to here, with the loans at that position.
 ASLEEP_AT: Final = 32  # One more than the position at which the reader last went to sleep.
-WANTS_ROOM: Final = 48  # Set by the writer, and cleared by the reader, which then rings.
+WANTS_ROOM: Final = 48  # Set by the writer, and cleared by the reader, which wakes the writer.
 LOANS: Final = 64  # The last loans, each as a position, a slot and a length.
 
 #: The slots that one peer may hold, so that one which does not read holds up no other.
@@ -60,7 +63,7 @@ class RingLink(InlineLink):
 
     def __init__(
         self,
-        bell: KernelSocket,
+        sock: KernelSocket,
         side: int,
         rings: tuple[Memory, mmap.mmap],
         slots: Slots,
@@ -68,7 +71,7 @@ class RingLink(InlineLink):
     ) -> None:
         super().__init__()
         memory, self._map = rings
-        self._bell, self._memories = bell, (memory, their_slots)
+        self._socket, self._memories = sock, (memory, their_slots)
         words = [memory.view(at, at + _WORDS_SIZE, words=True) for at in (0, _WORDS_SIZE)]
         starts = [2 * _WORDS_SIZE, 2 * _WORDS_SIZE + RING_SIZE]
         self._out, self._in = words[side], words[1 - side]
@@ -76,9 +79,9 @@ class RingLink(InlineLink):
         self._fence = threading.Lock()
 
         self._head = self._lent = 0
-        #: Up to this position, a write needs neither a look at the tail nor a wrap.
-        self._clear = 0
-        self._slots, self._loans = slots, slots.open_account(lambda: self._out[TAIL])
+        #: Up to this position, a write need neither look for room nor wrap around.
+        self._fast_until = 0
+        self._slots, self._loans = slots, slots.add_link(lambda: self._out[TAIL])
         self._room = trio.lowlevel.ParkingLot()
         self._wants_room = False
         #: The tail that the last write found, if it found no room.
@@ -93,7 +96,7 @@ class RingLink(InlineLink):
     def send_nowait(self, frame: bytes, /) -> int:
         start = self._head
         head = start + len(frame)
-        if head > self._clear:
+        if head > self._fast_until:
             return self.send_some_nowait([frame], None)
         # The map's own position follows the head: that is quicker than a slice.
         self._map.write(frame)
@@ -101,7 +104,7 @@ class RingLink(InlineLink):
         words[HEAD] = self._head = head
         with self._fence:
             if words[ASLEEP_AT] == start + 1:
-                self._ring()
+                self._wake_peer()
         return head - start
 
     def send_some_nowait(self, buffers: list[Payload], key: Hashable) -> int:
@@ -120,11 +123,11 @@ class RingLink(InlineLink):
         if head == start:
             raise BlockingIOError
         self._map.seek(self._out_start + head % RING_SIZE)
-        self._clear = min(limit, head - head % RING_SIZE + RING_SIZE)
+        self._fast_until = min(limit, head - head % RING_SIZE + RING_SIZE)
         self._out[HEAD] = self._head = head
         with self._fence:
             if self._out[ASLEEP_AT] == start + 1:
-                self._ring()
+                self._wake_peer()
         return head - start + lent
 
     def _copy_in(self, buffer: Payload, head: int, limit: int) -> int:
@@ -143,7 +146,7 @@ class RingLink(InlineLink):
             raise BlockingIOError
         slot = self._slots.lend(piece, key, self._loans, position)
         if slot is None:
-            # Only this peer's reading can be waited for. The others may never read.
+            # Wait only for slots that this peer holds, since the others may never read.
             if self._loans:
                 raise BlockingIOError
             return False
@@ -162,14 +165,14 @@ class RingLink(InlineLink):
         else:
             await trio.lowlevel.checkpoint()
 
-    def _ring(self) -> None:
+    def _wake_peer(self) -> None:
         try:  # noqa: SIM105
-            self._bell.send_nowait(b"\0")
+            self._socket.send_nowait(b"\0")
         except OSError:
-            pass  # It is ringing already, or the reader is about to find the peer gone.
+            pass  # It has wake-ups waiting already, or the reader is about to find the peer gone.
 
     async def send_eof(self) -> None:
-        self._bell.shutdown(socket.SHUT_WR)
+        self._socket.shutdown(socket.SHUT_WR)
 
     def delivered(self) -> bool:
         return True
@@ -185,9 +188,9 @@ class RingLink(InlineLink):
             more = self._hung_up or self._in[HEAD] != self.bytes_read
         if more:
             return await trio.lowlevel.checkpoint()
-        await self._bell.wait_readable()
+        await self._socket.wait_readable()
         try:
-            self._hung_up = not self._bell.recv_nowait(4096)
+            self._hung_up = not self._socket.recv_nowait(4096)
         except BlockingIOError:
             pass
         except ConnectionError:
@@ -196,13 +199,13 @@ class RingLink(InlineLink):
     def _read(self, decoder: Decoder) -> bool:
         words, tail = self._in, self.bytes_read
         if self._wants_room:
-            # Only this task hears the bell, and it cannot tell what a ring was for.
+            # Only this task reads the socket, and it cannot tell whether a wake-up was for room.
             self._wants_room = False
             self._room.unpark_all()
         head = words[HEAD]
         if head == tail:
             if self._hung_up:
-                self._clear = 0
+                self._fast_until = 0
             return not self._hung_up
         if not tail < head <= tail + _STEP:
             if not tail < head <= tail + RING_SIZE:
@@ -216,7 +219,7 @@ class RingLink(InlineLink):
         with self._fence:
             if words[WANTS_ROOM]:
                 words[WANTS_ROOM] = 0
-                self._ring()
+                self._wake_peer()
         return True
 
     def _copy_out(self, tail: int, head: int) -> bytes:
@@ -245,7 +248,7 @@ class RingLink(InlineLink):
         return position
 
     async def aclose(self, *, lost: bool) -> None:
-        self._hung_up, self._clear = True, 0
+        self._hung_up, self._fast_until = True, 0
         for memory in self._memories:
             memory.close()
-        self._bell.close()
+        self._socket.close()

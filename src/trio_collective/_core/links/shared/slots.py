@@ -32,15 +32,15 @@ class Slots:
             raise
         self._keys: list[Hashable] = [None] * SLOTS
         self._readers = [0] * SLOTS
-        self._lenders: list[tuple[Loans, Callable[[], int]]] = []
+        self._links: list[tuple[Loans, Callable[[], int]]] = []
 
-    def open_account(self, read_up_to: Callable[[], int]) -> Loans:
+    def add_link(self, read_up_to: Callable[[], int]) -> Loans:
         """Start a link's loans. `read_up_to` gives the position that its peer has passed."""
-        self._lenders.append((deque(), read_up_to))
-        return self._lenders[-1][0]
+        self._links.append((deque(), read_up_to))
+        return self._links[-1][0]
 
     def reclaim(self) -> None:
-        for loans, read_up_to in self._lenders:
+        for loans, read_up_to in self._links:
             while loans and loans[0][0] <= read_up_to():
                 self._readers[loans.popleft()[1]] -= 1
 
