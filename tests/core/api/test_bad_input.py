@@ -1,6 +1,7 @@
 """A caller's mistake is a plain error that names it; nothing is sent, and the mesh goes on."""
 
 import collections
+import itertools
 import math
 
 import attrs
@@ -10,6 +11,8 @@ import trio
 import trio.testing
 
 from trio_collective import InvalidGroup, Pickle, Reduce, Settings, Wire, wrap_streams
+
+from .arrays.model import CALLS, make
 
 SUM = Reduce.SUM
 LIMIT = 1000
@@ -121,6 +124,12 @@ MISTAKES = [
     (lambda m: m.world.all_reduce(np.ones(1), SUM, out=np.ones(2)), ValueError, r"float64\[2\]"),
     (lambda m: m.world.all_reduce(np.ones(1), SUM, out=np.ones(1, "f4")), ValueError, "float32"),
     (lambda m: m.world.all_reduce(np.ones(1), SUM, out=_read_only()), ValueError, "read-only"),
+    (lambda m: m.world.all_reduce([2**60 + 1, 0.5], Reduce.MAX), ValueError, "no float can hold"),
+    (lambda m: m.world.scan([np.int64(2**60 + 1), 0.5], SUM), ValueError, "no float can hold"),
+    (lambda m: m.world.reduce_scatter([0.5, 1, 2**53 + 1], SUM), ValueError, "no float can hold"),
+    (lambda m: m.world.all_reduce(np.ones(1, bool), SUM), TypeError, "Reduce.OR .* ints"),
+    (lambda m: m.world.reduce_scatter(np.ones(3, bool), SUM), TypeError, "SUM .* of bool"),
+    (lambda m: m.world.scan(np.ones(1, bool), SUM), TypeError, "SUM .* of bool"),
     (lambda m: m.world.ticks(-1), ValueError, "interval .* -1"),
     (lambda m: m.world.ticks(math.nan), ValueError, "interval .* nan"),
     (lambda m: m.world.ticks("1"), TypeError, "interval .* '1'"),
@@ -144,9 +153,48 @@ def test_a_mistake_is_named_sends_nothing_and_leaves_the_mesh_usable(valved, mis
             await trio.sleep(1)
             assert [end.sent for end in valved.ends[0].values()] == before
         await trio.sleep_until(3)
-        return await mesh.world.all_reduce(1, SUM)
+        # In another group, since a refused collective has used up a place in the world's order.
+        return await mesh.group("next", range(3)).all_reduce(1, SUM)
 
     assert valved.run(3, body, Settings(max_payload=LIMIT)) == [3] * 3
+
+
+def _without_strides(*shape, dtype="u1"):
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+HUGE = {
+    "all_reduce of a range": lambda m: m.world.all_reduce(range(10**10), SUM),
+    "beyond len()": lambda m: m.world.all_reduce(range(10**30), SUM),
+    "scan of a range": lambda m: m.world.scan(range(10**10, 0, -1), SUM),
+    "reduce_scatter of a range": lambda m: m.world.reduce_scatter(range(10**30), SUM),
+    "reduce_scatter of ranges": lambda m: m.world.reduce_scatter([range(10**10)] * 2, SUM),
+    "all_gather_i64 of a range": lambda m: m.world.all_gather_i64(range(10**10)),
+    "scatter_object of a range": lambda m: m.world.scatter_object(range(10**10), root=m.rank),
+    "an endless iterator": lambda m: m.world.all_to_all(itertools.repeat(b"")),
+    "a group of a range": lambda m: m.group(5, range(10**10)),
+    "a group of an iterator": lambda m: m.group(5, itertools.repeat(0)),
+    "all_gather_i64 of a view": lambda m: m.world.all_gather_i64(_without_strides(2**40)),
+    "all_gather": lambda m: m.world.all_gather(_without_strides(2**50)),
+    "an object": lambda m: m.world.all_gather_object(_without_strides(2**50)),
+    "inside an object": lambda m: m.world.all_gather_object({"a": [_without_strides(2**50)]}),
+    "mail": lambda m: m.mailbox("box").send(_without_strides(2**50), to=0),
+    "with no buffer": lambda m: m.world.all_gather(_without_strides(2**50, dtype="M8[s]")),
+    **{
+        call: lambda m, call=call: make(m.world, call, _without_strides(2, 2**50)) for call in CALLS
+    },
+}
+
+
+@pytest.mark.parametrize("mistake", HUGE.values(), ids=HUGE)
+@pytest.mark.front_ends
+def test_what_is_larger_than_memory_is_refused_at_once(memory, mistake):
+    async def body(mesh):
+        with pytest.raises(ValueError, match=r"max_payload|2 members|no rank|twice"):
+            await mistake(mesh)
+        return await mesh.world.all_reduce(1, SUM)
+
+    assert memory.run(2, body) == [2, 2]
 
 
 @pytest.mark.front_ends

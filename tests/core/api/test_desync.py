@@ -53,13 +53,10 @@ def test_a_reduction_against_a_gather_of_as_many_bytes(transport):
     assert differences(outcomes, "kind") == ("all_reduce", "all_gather")
 
 
-@pytest.mark.parametrize(
-    ("ints", "floats"),
-    [(1, 1.0), ([1, 2], [1.0, 2.0]), *((np.ones(n, "i8"), np.ones(n)) for n in (2, 200_000))],
-    ids=["number", "list", "array", "large array"],
-)
+@pytest.mark.parametrize("length", [2, 2**18])
 @pytest.mark.front_ends
-def test_ints_against_floats_of_equal_length(transport, ints, floats):
+def test_an_array_of_ints_against_one_of_floats(transport, length):
+    ints, floats = np.ones(length, "i8"), np.ones(length, "f8")
     outcomes = clash(
         transport,
         lambda mesh: mesh.world.all_reduce(ints, SUM),

@@ -190,17 +190,6 @@ def test_a_codecs_harmless_error_is_the_cause_itself(memory):
 
 
 @pytest.mark.front_ends
-def test_a_refusal_says_that_the_others_still_wait(memory):
-    async def body(mesh):
-        with pytest.raises(TypeError) as refusal:
-            await mesh.world.all_gather_object(Priority.HIGH)
-        return str(refusal.value).endswith("the other members still wait for this call")
-
-    assert memory.run(2, body) == [True, True]
-    assert memory.run(1, body) == [False]
-
-
-@pytest.mark.front_ends
 def test_a_mailbox_is_read_by_source_until_that_source_has_finished(transport):
     async def body(mesh):
         box: Mailbox[int] = mesh.mailbox("numbers")

@@ -46,6 +46,8 @@ def test_every_numeric_dtype_follows_numpys_arithmetic(memory, dtype, nbytes):
 
     async def body(mesh):
         for op in UFUNCS:
+            if op is Reduce.SUM and np.dtype(dtype).kind == "b":
+                continue
             result = await mesh.world.all_reduce(arrays[mesh.rank], op)
             assert_same(result, fold(arrays, op))
             assert result.dtype == dtype

@@ -8,8 +8,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from trio_collective import Reduce
+from trio_collective import LengthMismatch, Reduce
 
+from ..transports import TS, cause
 from .arrays.model import REDUCTIONS, expected, make
 
 ops = pytest.mark.parametrize("op", [op for op in Reduce if op.name not in ("AND", "OR", "XOR")])
@@ -151,3 +152,78 @@ def test_a_product_beyond_64_bits_raises_on_every_member_and_the_mesh_goes_on(me
 def test_only_the_product_itself_must_fit(memory):
     assert reduce_each(memory, [-(2**32), 2**31], Reduce.PRODUCT) == [-(2**63)] * 2
     assert reduce_each(memory, [2**62, 2**62, 0], Reduce.PRODUCT) == [0] * 3
+
+
+@pytest.mark.parametrize("size", [2, 3, 17])
+@pytest.mark.parametrize("form", [lambda n: n, lambda n: [n, 2]], ids=["number", "list"])
+@pytest.mark.front_ends
+def test_ints_on_some_members_meet_floats_on_others_as_in_python(memory, size, form):
+    cases = [
+        (call, op, floating)
+        for call, op, floating in itertools.product(REDUCTIONS, Reduce, {0, 1, size - 1})
+        if op.name not in ("AND", "OR", "XOR") and (size < 17 or call == "all_reduce")
+    ]
+
+    async def body(mesh):
+        for call, op, floating in cases:
+            given = [form(0.5 if member == floating else member % 3) for member in range(size)]
+            if call == "reduce_scatter":
+                given = [[value] * size for value in given]
+            result = await make(mesh.world, call, given[mesh.rank], size - 1, op, label=size)
+            assert result == expected(call, given, mesh.rank, size - 1, op)
+
+    memory.run(size, body)
+
+
+@pytest.mark.front_ends
+def test_a_result_is_a_float_only_if_a_float_went_into_it(memory):
+    async def body(mesh):
+        value = [3, 0.5, 1][mesh.rank]
+        return [
+            await make(mesh.world, call, value, op=Reduce.MAX) for call in ("scan", "all_reduce")
+        ]
+
+    assert repr(memory.run(3, body)) == "[[3, 3.0], [3.0, 3.0], [3.0, 3.0]]"
+
+
+@ops
+@pytest.mark.parametrize("size", [2, 17])
+@pytest.mark.front_ends
+def test_an_int_is_not_rounded_for_another_members_float(memory, size, op):
+    async def body(mesh):
+        with pytest.raises(ValueError, match=f"{2**60 + 1} .* no float can hold"):
+            await mesh.world.all_reduce([1, 2**60 + 1 if mesh.rank == 1 else 0.5], op)
+        return await mesh.world.all_reduce(2**60 if mesh.rank == 1 else 0.5, Reduce.MAX)
+
+    assert memory.run(size, body) == [2.0**60] * size
+
+
+@pytest.mark.front_ends
+def test_only_a_member_whose_result_would_be_rounded_raises(memory):
+    async def body(mesh):
+        try:
+            result = await mesh.world.scan([2**60 + 1, 1, 0.5][mesh.rank], Reduce.SUM)
+        except ValueError:
+            result = "refused"
+        await mesh.world.barrier()
+        return result
+
+    assert memory.run(3, body) == [2**60 + 1, 2**60 + 2, "refused"]
+
+
+@pytest.mark.front_ends
+def test_ints_and_floats_of_different_lengths_are_a_length_mismatch(memory):
+    async def body(mesh):
+        await mesh.world.all_reduce([[1], [0.5, 0.5]][mesh.rank], Reduce.SUM)
+
+    errors = [cause(outcome, LengthMismatch) for outcome in memory.outcomes(2, body)]
+    assert [(error.expected, error.found) for error in errors] == [(1, 2), (2, 1)]
+
+
+def test_on_the_crates_wire_nine_bytes_are_not_taken_for_a_float(memory):
+    async def body(mesh):
+        if mesh.rank:
+            return await mesh.world.all_gather(bytes(9))
+        return await mesh.world.all_reduce(1, Reduce.SUM)
+
+    cause(memory.outcomes(2, body, TS)[0], LengthMismatch)

@@ -1,13 +1,15 @@
 """Checks of a caller's arguments, made before anything is sent."""
 
+import itertools
 from collections import UserString
-from collections.abc import Iterable, Mapping, MappingView, Set
+from collections.abc import Iterable, Mapping, MappingView, Set, Sized
 from typing import Any
 
 from ..._checks import as_int
 from ..wire.base import Payload
 from ..wire.limits import MAX_NAME
 
+#: Up to this many bytes, copying a buffer costs less than borrowing it.
 _COPY_UP_TO = 2**16
 
 Label = int | str | None
@@ -55,10 +57,20 @@ def as_list(values: Any, what: str, size: int) -> list[Any]:
     """One item for each member."""
     if not is_ordered(values) or isinstance(values, bytearray):
         raise TypeError(f"{what} must be a list in member order, not {type(values).__name__}")
-    items = list(values)
+    # A range or an iterator can be longer than memory, so take no more than shows that.
+    items = list(itertools.islice(values, size + 1))
     if len(items) != size:
-        raise ValueError(f"{what} must have one item for each of {size} members, not {len(items)}")
+        found = length_of(values) if isinstance(values, Sized) else len(items)
+        more = " or more" if found > size and not isinstance(values, Sized) else ""
+        raise ValueError(f"{what} must have one item for each of {size} members, not {found}{more}")
     return items
+
+
+def length_of(values: Sized) -> int:
+    """As `len`, which overflows for a huge range."""
+    if isinstance(values, range) and values:
+        return (values[-1] - values[0]) // values.step + 1
+    return len(values)
 
 
 def check_size(size: int, max_payload: int) -> None:
@@ -74,7 +86,7 @@ def as_payload(value: Any, max_payload: int) -> Payload:
     try:
         view = memoryview(value)
     except (TypeError, ValueError):
-        view = _bytes_of_array(value)
+        view = _bytes_of_array(value, max_payload)
     with view:
         # Field names, which stand between colons, may hold any letter.
         if "O" in "".join(view.format.split(":")[::2]):
@@ -85,7 +97,7 @@ def as_payload(value: Any, max_payload: int) -> Payload:
         return view.cast("B")
 
 
-def _bytes_of_array(value: object) -> memoryview:
+def _bytes_of_array(value: object, max_payload: int) -> memoryview:
     """For tensors, and for dtypes such as bfloat16 and datetime64, which export no buffer."""
     if not is_array(value):
         raise TypeError(
@@ -94,4 +106,6 @@ def _bytes_of_array(value: object) -> memoryview:
         ) from None
     from ..._codecs.views import view_of
 
-    return view_of(value, "a payload").memory.ravel().view("u1").data
+    memory = view_of(value, "a payload").memory
+    check_size(memory.nbytes, max_payload)  # before `ravel`, which may copy
+    return memory.ravel().view("u1").data

@@ -3,6 +3,7 @@
 Every algorithm combines the members' values in member order, so all give the same bits.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,11 +13,11 @@ import numpy as np
 
 from ..._codecs.views import Array, View, result_for, view_of
 from ..engine.call import Call, Sends
-from . import patterns, rows
-from .arguments import Label, check_size
+from . import rows
+from .arguments import check_size
 from .arithmetic import Arithmetic, arithmetic_for
-from .blocks import call_on, cut, payload_of, recycle, row_shape
-from .patterns import Spans
+from .blocks import cut, describe, payload_of, recycle, row_shape
+from .rows import Spans
 from .seat import Seat
 
 #: Arrays with more bytes than this are reduced in shares.
@@ -25,71 +26,60 @@ SHARES_ABOVE: Final = 2**16
 PAIR_SHARES_ABOVE: Final = 2**20
 
 
-async def all_reduce(seat: Seat, array: Any, op: str, out: Any, label: Label) -> Any:
+async def all_reduce(seat: Seat, call: Call, array: Any, op: str, out: Any) -> Any:
     values = view_of(array, "values")
-    arithmetic = arithmetic_for(op, values.element)
-    call = call_on(seat, "all_reduce", label, values, values.shape, None, op)
-    result = result_for(values, values.shape, out)
-    if _suits_shares(seat, values):
+    arithmetic, in_shares = arithmetic_for(op, values.element), _suits_shares(seat, values)
+    describe(call, values, values.shape, None, op)
+    result, dtype = result_for(values, values.shape, out), values.element.dtype
+    if in_shares:
         await _in_shares(seat, call, values, result, arithmetic, [seat.size] * seat.size)
         return result.owner
-
-    def conclude(joined: bytes) -> bytes:
-        return arithmetic.fold(_split(joined, seat.size, values)).tobytes()
-
     row = _whole(values)
-    if rows.suits_tree(seat, row):
+    if rows.suits_tree(seat, len(row)):
+        conclude = functools.partial(_fold_joined, arithmetic, dtype, seat.size)
         total = await rows.over_tree(seat, call, row, conclude, len(row))
-        result.write(0, np.frombuffer(total, values.element.dtype))
+        result.write(0, np.frombuffer(total, dtype))
     else:
-        joined = await rows.in_one_hop(seat, call, row)
-        _fold_into(result, 0, arithmetic, _split(joined, seat.size, values))
+        _fold_into(result, 0, arithmetic, _operands(await rows.in_one_hop(seat, call, row), dtype))
     return result.owner
 
 
 async def reduce_spans(
-    seat: Seat,
-    kind: str,
-    array: Any,
-    op: str,
-    root: int | None,
-    spans: Spans,
-    out: Any,
-    label: Label,
+    seat: Seat, call: Call, array: Any, op: str, root: int | None, spans: Spans, out: Any
 ) -> Any:
     """`reduce` and `scan`."""
-    values, span = view_of(array, "values"), spans[seat.index]
-    arithmetic = arithmetic_for(op, values.element)
-    call = call_on(seat, kind, label, values, values.shape, root, op)
-    result = result_for(values, values.shape, out) if span else None
-    if _suits_shares(seat, values):
+    values = view_of(array, "values")
+    arithmetic, in_shares = arithmetic_for(op, values.element), _suits_shares(seat, values)
+    describe(call, values, values.shape, root, op)
+    result = result_for(values, values.shape, out) if spans[seat.index] else None
+    if in_shares:
         await _in_shares(seat, call, values, result, arithmetic, spans)
     else:
-        joined = await patterns.gather_spans(seat, call, _whole(values), spans)
+        table = await rows.gather_spans(seat, call, _whole(values), spans)
         if result is not None:
-            _fold_into(result, 0, arithmetic, _split(joined, span, values))
+            _fold_into(result, 0, arithmetic, _operands(table, values.element.dtype))
     return None if result is None else result.owner
 
 
-async def reduce_scatter(seat: Seat, array: Any, op: str, out: Any, label: Label) -> Any:
+async def reduce_scatter(seat: Seat, call: Call, array: Any, op: str, out: Any) -> Any:
     values = view_of(array, "values")
     arithmetic, shape = arithmetic_for(op, values.element), row_shape(seat, values, "values")
-    call = call_on(seat, "reduce_scatter", label, values, values.shape, None, op)
+    describe(call, values, values.shape, None, op)
     rounds, count = cut(seat, values, shape), math.prod(shape)
     result = result_for(values, shape, out)
     values = values.safe_from(result, seat.index)
-    with call:
-        for run in rounds:
-            starts = (row * count + run.start for row in range(seat.size))
-            shares = [range(start, start + len(run)) for start in starts]
-            parts, operands = await _trade_shares(seat, call, values, result, shares)
-            _fold_into(result, run.start, arithmetic, operands)
-            del operands
-            recycle(seat, parts)
+    for run in rounds:
+        starts = (row * count + run.start for row in range(seat.size))
+        shares = [range(start, start + len(run)) for start in starts]
+        parts, operands = await _trade_shares(seat, call, values, result, shares)
+        _fold_into(result, run.start, arithmetic, operands)
+        del operands
+        recycle(seat, parts, seat.others)
     return result.owner
 
 
 def _suits_shares(seat: Seat, values: View) -> bool:
+    """Call this before allocating the result, since it refuses an array that is too large."""
     nbytes = values.memory.nbytes
     check_size(nbytes, seat.max_payload)
     return nbytes > (SHARES_ABOVE if seat.size > 2 else PAIR_SHARES_ABOVE)
@@ -99,9 +89,12 @@ def _whole(values: View) -> bytes:
     return values.read(0, values.memory.size).tobytes()
 
 
-def _split(joined: bytes, count: int, values: View) -> list[Array]:
-    table = np.frombuffer(joined, values.element.dtype).reshape(count, values.memory.size)
-    return [table[row] for row in range(count)]
+def _operands(table: list[bytes], dtype: np.dtype[Any]) -> list[Array]:
+    return [np.frombuffer(row, dtype) for row in table]
+
+
+def _fold_joined(arithmetic: Arithmetic, dtype: np.dtype[Any], count: int, joined: bytes) -> bytes:
+    return arithmetic.fold(_operands(rows.split(joined, count), dtype)).tobytes()
 
 
 def _fold_into(result: View, start: int, arithmetic: Arithmetic, operands: list[Array]) -> Array:
@@ -150,18 +143,17 @@ async def _in_shares(
             total = _fold_into(result, start, arithmetic, operands)
         return [(payload_of(total), [*wanting.values()])]
 
-    with call:
-        for run in cut(seat, values, values.shape, blocks=seat.size):
-            cuts = [run.start + len(run) * member // seat.size for member in range(seat.size + 1)]
-            shares = list(itertools.starmap(range, itertools.pairwise(cuts)))
-            parts, operands = await _trade_shares(seat, call, values, result, shares)
-            sends = hand_out(shares[seat.index].start, operands)
-            del operands
-            recycle(seat, parts)
+    for run in cut(seat, values, values.shape, blocks=seat.size):
+        cuts = [run.start + len(run) * member // seat.size for member in range(seat.size + 1)]
+        shares = list(itertools.starmap(range, itertools.pairwise(cuts)))
+        parts, operands = await _trade_shares(seat, call, values, result, shares)
+        sends = hand_out(shares[seat.index].start, operands)
+        del operands
+        recycle(seat, parts, seat.others)
 
-            parts = await call.exchange(sends, seat.others if span else ())
-            if result is not None:
-                for index, channel in seat.channels.items():
-                    seat.check_lengths(call, parts, (channel,), len(shares[index]) * dtype.itemsize)
-                    result.write(shares[index].start, np.frombuffer(parts[channel.rank], dtype))
-                recycle(seat, parts)
+        parts = await call.exchange(sends, seat.others if span else ())
+        if result is not None:
+            for index, channel in seat.channels.items():
+                seat.check_lengths(call, parts, (channel,), len(shares[index]) * dtype.itemsize)
+                result.write(shares[index].start, np.frombuffer(parts[channel.rank], dtype))
+            recycle(seat, parts, seat.others)

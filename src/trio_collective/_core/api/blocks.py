@@ -14,7 +14,7 @@ from ..._codecs.views import Array, Shape, View, result_for, view_of
 from ..engine.call import Call
 from ..engine.channel import Channel
 from ..wire.base import Payload
-from .arguments import Label, check_size
+from .arguments import check_size
 from .seat import Seat
 
 #: Bytes of one block: small enough to be used while it is still in cache.
@@ -28,17 +28,11 @@ RECYCLE_UP_TO_MEMBERS: Final = 16
 _SMALL: Final = 2**16
 
 
-def call_on(
-    seat: Seat,
-    kind: str,
-    label: Label,
-    values: View,
-    shape: Shape,
-    root: int | None = None,
-    op: str | None = None,
-) -> Call:
+def describe(
+    call: Call, values: View, shape: Shape, root: int | None = None, op: str | None = None
+) -> None:
     # Named apart from Python's numbers, because their arithmetic differs: numpy's ints wrap.
-    return seat.call(kind, label, root, op, "numpy." + values.element.name, shape)
+    call.describe(root, op, "numpy." + values.element.name, shape)
 
 
 def row_shape(seat: Seat, values: View, what: str) -> Shape:
@@ -49,73 +43,77 @@ def row_shape(seat: Seat, values: View, what: str) -> Shape:
 
 
 def cut(seat: Seat, values: View, shape: Shape, blocks: int = 1) -> list[range]:
-    """The elements of a row of this shape, in runs of so many blocks. There is at least one."""
+    """The elements of a row of this shape, in runs of so many blocks. There is at least one.
+
+    Call this before allocating the result, since it refuses a row that is too large.
+    """
     count, itemsize = math.prod(shape), values.element.dtype.itemsize
     check_size(count * itemsize, seat.max_payload)
     step = max(1, BLOCK // itemsize) * blocks
-    return [range(start, min(start + step, count)) for start in range(0, count or 1, step)]
+    if count <= step:
+        return [range(count)]
+    return [range(start, min(start + step, count)) for start in range(0, count, step)]
 
 
 def payload_of(block: Array) -> Payload:
     return block.tobytes() if block.nbytes <= _SMALL else block.view(np.uint8).data
 
 
-def recycle(seat: Seat, parts: dict[int, bytes]) -> None:
-    """Fresh memory for each block would cost more than using it."""
-    while parts and seat.size <= RECYCLE_UP_TO_MEMBERS:
-        rank, payload = parts.popitem()
-        if len(payload) > _SMALL:
-            seat.engine.peers[rank].decoder.recycle(payload)
+def recycle(seat: Seat, parts: dict[int, bytes], sources: Sequence[Channel]) -> None:
+    """Give up the blocks in `parts`. Fresh memory for each would cost more than using it."""
+    for channel in sources if seat.size <= RECYCLE_UP_TO_MEMBERS else ():
+        if len(payload := parts.pop(channel.rank)) > _SMALL:
+            channel.recycle(payload)
 
 
-async def broadcast(seat: Seat, array: Any, root: int, out: Any, label: Label) -> Any:
+async def broadcast(seat: Seat, call: Call, array: Any, root: int, out: Any) -> Any:
     values = _view_of_out(out) if array is None and seat.index != root else view_of(array, "array")
-    call = call_on(seat, "broadcast_array", label, values, values.shape, root)
-    result = result_for(values, values.shape, out)
+    describe(call, values, values.shape, root)
+    rounds, result = cut(seat, values, values.shape), result_for(values, values.shape, out)
     if seat.index == root:
-        await _move(seat, call, values, result, values.shape, [(0, seat.others)], [], (0, 0))
+        await _move(seat, call, values, result, rounds, [(0, seat.others)], [], (0, 0))
     else:
-        call.quiet = True  # waiting for a root is how a worker idles
-        await _move(seat, call, values, result, values.shape, [], [(0, seat.channels[root])], None)
+        call.quiet = True  # Waiting for a root is how a worker idles, so it is no stall.
+        await _move(seat, call, values, result, rounds, [], [(0, seat.channels[root])], None)
     return result.owner
 
 
-async def gather(seat: Seat, array: Any, root: int | None, out: Any, label: Label) -> Any:
+async def gather(seat: Seat, call: Call, array: Any, root: int | None, out: Any) -> Any:
     """With no root, every member gathers."""
     values = view_of(array, "array")
-    shape, kind = values.shape, "all_gather_array" if root is None else "gather_array"
-    call = call_on(seat, kind, label, values, shape, root)
+    describe(call, values, values.shape, root)
+    rounds = cut(seat, values, values.shape)
     if root is not None and root != seat.index:
-        return await _move(seat, call, values, None, shape, [(0, [seat.channels[root]])], [], None)
-    result = result_for(values, (seat.size, *shape), out)
-    gives = [(0, seat.others)] if root is None else []
-    await _move(seat, call, values, result, shape, gives, [*seat.channels.items()], (0, seat.index))
+        return await _move(seat, call, values, None, rounds, [(0, [seat.channels[root]])], [], None)
+    result = result_for(values, (seat.size, *values.shape), out)
+    gives, takes = [(0, seat.others)] if root is None else [], [*seat.channels.items()]
+    await _move(seat, call, values, result, rounds, gives, takes, (0, seat.index))
     return result.owner
 
 
-async def scatter(seat: Seat, array: Any, root: int, out: Any, label: Label) -> Any:
+async def scatter(seat: Seat, call: Call, array: Any, root: int, out: Any) -> Any:
     if array is None and seat.index != root:
         values = _view_of_out(out)
         shape = values.shape
     else:
         values = view_of(array, "array")
         shape = row_shape(seat, values, "array")
-    call = call_on(seat, "scatter_array", label, values, (seat.size, *shape), root)
-    result = result_for(values, shape, out)
+    describe(call, values, (seat.size, *shape), root)
+    rounds, result = cut(seat, values, shape), result_for(values, shape, out)
     if seat.index == root:
-        await _move(seat, call, values, result, shape, _row_each(seat), [], (root, 0))
+        await _move(seat, call, values, result, rounds, _row_each(seat), [], (root, 0))
     else:
-        await _move(seat, call, values, result, shape, [], [(0, seat.channels[root])], None)
+        await _move(seat, call, values, result, rounds, [], [(0, seat.channels[root])], None)
     return result.owner
 
 
-async def all_to_all(seat: Seat, array: Any, out: Any, label: Label) -> Any:
+async def all_to_all(seat: Seat, call: Call, array: Any, out: Any) -> Any:
     values = view_of(array, "array")
-    shape = row_shape(seat, values, "array")
-    call = call_on(seat, "all_to_all_array", label, values, values.shape)
+    rounds = cut(seat, values, row_shape(seat, values, "array"))
+    describe(call, values, values.shape)
     result = result_for(values, values.shape, out)
     takes, keeps = [*seat.channels.items()], (seat.index, seat.index)
-    await _move(seat, call, values, result, shape, _row_each(seat), takes, keeps)
+    await _move(seat, call, values, result, rounds, _row_each(seat), takes, keeps)
     return result.owner
 
 
@@ -134,19 +132,20 @@ async def _move(
     call: Call,
     values: View,
     result: View | None,
-    shape: Shape,
+    rounds: Sequence[range],
     gives: Sequence[tuple[int, Sequence[Channel]]],
     takes: Sequence[tuple[int, Channel]],
     keeps: tuple[int, int] | None,
 ) -> None:
-    """Move rows of this shape.
+    """Move rows of equal length.
 
     Args:
+        rounds: The elements of a row that go in each round, from `cut`.
         gives: Rows of `values`, each with the channels on which it goes.
         takes: Rows of `result`, each with the channel from which it comes.
         keeps: A row of `values`, and the row of `result` that is a copy of it.
     """
-    rounds, count, dtype = cut(seat, values, shape), math.prod(shape), values.element.dtype
+    count, dtype = rounds[-1].stop, values.element.dtype
     if result is not None and keeps is not None:
         in_place = values.owner is result.owner
         values, keeps = values.safe_from(result, seat.index), None if in_place else keeps
@@ -158,18 +157,17 @@ async def _move(
     def read(row: int, run: range) -> Array:
         return values.read(row * count + run.start, row * count + run.stop)
 
-    with call:
-        for number, run in enumerate(rounds):
-            sends = [(payload_of(read(row, run)), channels) for row, channels in gives]
-            tells = to_tell and 0 < number <= len(rounds) - AHEAD
-            hears = to_hear if AHEAD <= number + 1 < len(rounds) else []
-            parts = await call.exchange([(b"", to_tell)] if tells else sends, hears or sources)
-            seat.check_lengths(call, parts, hears, 0)
-            if result is None:
-                continue
-            seat.check_lengths(call, parts, sources, len(run) * dtype.itemsize)
-            if keeps is not None:
-                result.write(keeps[1] * count + run.start, read(keeps[0], run))
-            for row, channel in takes:
-                result.write(row * count + run.start, np.frombuffer(parts[channel.rank], dtype))
-            recycle(seat, parts)
+    for number, run in enumerate(rounds):
+        sends = [(payload_of(read(row, run)), channels) for row, channels in gives]
+        tells = to_tell and 0 < number <= len(rounds) - AHEAD
+        hears = to_hear if AHEAD <= number + 1 < len(rounds) else []
+        parts = await call.exchange([(b"", to_tell)] if tells else sends, hears or sources)
+        seat.check_lengths(call, parts, hears, 0)
+        if result is None:
+            continue
+        seat.check_lengths(call, parts, sources, len(run) * dtype.itemsize)
+        if keeps is not None:
+            result.write(keeps[1] * count + run.start, read(keeps[0], run))
+        for row, channel in takes:
+            result.write(row * count + run.start, np.frombuffer(parts[channel.rank], dtype))
+        recycle(seat, parts, sources)

@@ -1,16 +1,24 @@
-"""The collectives. Each method checks its arguments, and picks a pattern and an encoding."""
+"""The collectives. Each method opens a call, and picks a pattern and an encoding for it.
+
+Every argument is checked inside `with call:`, so that a refused call still uses up its place. The
+modules for arrays need numpy, and so are imported only when an array turns up.
+"""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any, Literal, Protocol, SupportsFloat, SupportsIndex, TypeVar, overload
 
+import trio
+
 from ..._checks import as_int, as_seconds
+from ..engine.call import Call
 from ..wire.native import DEFAULT_LANE, LANE
-from . import patterns, rows
-from .arguments import Label, as_list, as_name, is_array
+from . import patterns, rows, scalars
+from .arguments import Label, as_key, as_list, as_name, is_array
 from .objects import Coder
-from .reduce import Reduce, gather_ints, reduce_int, reduce_numbers, reduce_scatter, reduce_spans
+from .reduce import Reduce
 from .seat import Seat
 from .ticks import Ticks
 
@@ -32,17 +40,24 @@ Numbers = SupportsFloat | Sequence[SupportsFloat]
 
 
 class Group:
-    """Ranks that make the same calls in the same order. Get one from `Mesh.group` or `.world`.
+    """Ranks that make the same calls in the same order.
 
-    `root` is a member index: a position in `ranks`. A `label` must be equal on all members.
+    Get one from `Mesh.world` or `Mesh.group`. What follows holds for every collective.
 
-    Every call is a checkpoint. One that is cancelled before it has sent or taken anything did
-    not happen; cancelled later, it fails the mesh with `Abandoned`. When the mesh fails, a call
-    raises `CollectiveErrorGroup`; when another task is using its lane, `trio.BusyResourceError`.
+    Lists are in member order, and `root` is a member index, that is, a position in `ranks`. A
+    `label` is an int or a string that must be equal on all members, so that two calls which look
+    alike cannot be taken for each other. A step's number makes a good label.
 
-    `TypeError` and `ValueError` come before anything is sent: for a bad `root` or `label`, a
-    payload over `Settings.max_payload`, a call that the wire cannot carry, and as each method
-    says. The other members then still wait for that call.
+    Every call is a checkpoint. One that is cancelled before it has sent or taken anything did not
+    happen. Cancelled later, it fails the mesh with `Abandoned`. When the mesh fails, a call raises
+    `CollectiveErrorGroup`. When another task is using its lane, it raises
+    `trio.BusyResourceError`, and did not happen.
+
+    A call with a bad argument is *refused*: it raises, usually `TypeError` or `ValueError`, before
+    anything is sent. That goes for a bad `root` or `label`, a payload over `Settings.max_payload`,
+    and the cases that each method lists. A refused call still uses up its place in the order. If
+    every member refused it, the mesh goes on; if only some did, the next call is a `Desync`. The
+    exception is a call with an int `label`, which keeps its place and can be tried again.
 
     A call borrows its buffers and arrays until it returns. If one is changed meanwhile, members
     may get different values.
@@ -57,6 +72,7 @@ class Group:
 
     @property
     def id(self) -> int | str:
+        """The id that was given to `Mesh.group`. The world's is 0."""
         return self._seat.id
 
     @property
@@ -66,6 +82,7 @@ class Group:
 
     @property
     def size(self) -> int:
+        """The number of members."""
         return self._seat.size
 
     @property
@@ -77,7 +94,7 @@ class Group:
         """The member index of a global rank, as `root` takes it.
 
         Raises:
-            ValueError: The rank is no member.
+            ValueError: The rank is not a member.
         """
         if as_int(rank, "rank") not in self.ranks:
             raise ValueError(f"rank {rank} is not in group {self.id!r} of {list(self.ranks)}")
@@ -86,7 +103,8 @@ class Group:
     def on_lane(self, name: str) -> Group:
         """This group on another lane, whose calls are independent of all other lanes'.
 
-        Each task that makes calls concurrently needs a lane. "" is the default one.
+        Each task that makes calls concurrently needs a lane. The default lane's name is `""`.
+        Lanes belong to the mesh, so two groups that use one name share a lane. This sends nothing.
 
         Raises:
             ValueError: The name is too long, or this rank has too many lanes and mailboxes.
@@ -111,25 +129,27 @@ class Group:
     async def broadcast(
         self, payload: Buffer | None = None, *, root: int = 0, label: Label = None
     ) -> bytes:
-        """Return the root's payload, as bytes. The other members' is ignored, and not filled.
+        """Return the root's payload, as bytes.
 
-        To fill an array, use `broadcast_array`. If the root's buffer is changed during the call,
-        members may get different bytes.
+        A payload is any buffer, array or CPU tensor. What the other members pass is ignored, and
+        is not filled: to fill an array, use `broadcast_array`. They may wait under a deadline,
+        since a call that has taken nothing when it is cancelled did not happen.
 
         Raises:
-            TypeError: The root's payload is no buffer or array.
+            TypeError: The root's payload is not a buffer or an array.
         """
-        seat, root = self._seat, self._root(root)
-        return await patterns.broadcast(seat, seat.call("broadcast", label, root), root, payload)
+        with self._seat.call("broadcast", label) as call:
+            call.describe(root := self._root(root))
+            return await patterns.broadcast(self._seat, call, root, payload)
 
     async def all_gather(self, payload: Buffer, *, label: Label = None) -> list[bytes]:
-        """Return every member's payload, in member order.
+        """Return every member's payload, in member order. Their lengths may differ.
 
         Raises:
-            TypeError: The payload is no buffer or array.
+            TypeError: The payload is not a buffer or an array.
         """
-        seat = self._seat
-        return await patterns.all_gather(seat, seat.call("all_gather", label), payload)
+        with self._seat.call("all_gather", label) as call:
+            return await patterns.all_gather(self._seat, call, payload)
 
     async def gather(
         self, payload: Buffer, *, root: int = 0, label: Label = None
@@ -137,10 +157,11 @@ class Group:
         """Return every member's payload at the root, and None elsewhere.
 
         Raises:
-            TypeError: The payload is no buffer or array.
+            TypeError: The payload is not a buffer or an array.
         """
-        seat, root = self._seat, self._root(root)
-        return await patterns.gather(seat, seat.call("gather", label, root), root, payload)
+        with self._seat.call("gather", label) as call:
+            call.describe(root := self._root(root))
+            return await patterns.gather(self._seat, call, root, payload)
 
     async def scatter(
         self, payloads: Sequence[Buffer] | None = None, *, root: int = 0, label: Label = None
@@ -148,21 +169,22 @@ class Group:
         """Return this member's item of the root's `payloads`.
 
         Raises:
-            TypeError: The root's `payloads` is no list of buffers or arrays.
-            ValueError: It has not one for each member.
+            TypeError: The root's `payloads` is not a list of buffers or arrays.
+            ValueError: It does not have one item for each member.
         """
-        seat, root = self._seat, self._root(root)
-        return await patterns.scatter(seat, seat.call("scatter", label, root), root, payloads)
+        with self._seat.call("scatter", label) as call:
+            call.describe(root := self._root(root))
+            return await patterns.scatter(self._seat, call, root, payloads)
 
     async def all_to_all(self, payloads: Sequence[Buffer], *, label: Label = None) -> list[bytes]:
         """Send `payloads[i]` to member i, and return what each member sent here.
 
         Raises:
-            TypeError: `payloads` is no list of buffers or arrays.
-            ValueError: It has not one for each member.
+            TypeError: `payloads` is not a list of buffers or arrays.
+            ValueError: It does not have one item for each member.
         """
-        seat = self._seat
-        return await patterns.all_to_all(seat, seat.call("all_to_all", label), payloads)
+        with self._seat.call("all_to_all", label) as call:
+            return await patterns.all_to_all(self._seat, call, payloads)
 
     # Objects. A member's own value passes through the codec too, so that all get equal results.
 
@@ -177,15 +199,20 @@ class Group:
     async def broadcast_object(
         self, value: object = None, *, root: int = 0, label: Label = None
     ) -> Any:
-        """Return a copy of the root's value. The other members' is ignored.
+        """Return a copy of the root's value. What the other members pass is ignored.
+
+        In every `_object` call, values come back as copies made by the codec, a member's own
+        included. A type checker takes the result's type from the argument, but nothing checks it
+        at run time. A value that a member cannot decode fails the mesh with `DecodeError`.
 
         Raises:
             TypeError: The codec refuses the root's value.
         """
-        seat, root = self._seat, self._root(root)
-        payload = self._encode(value) if seat.index == root else None
-        call = seat.call("broadcast_object", label, root)
-        payload = await patterns.broadcast(seat, call, root, payload)
+        seat = self._seat
+        with seat.call("broadcast_object", label) as call:
+            call.describe(root := self._root(root))
+            payload = self._coder.encode(value) if seat.index == root else None
+            payload = await patterns.broadcast(seat, call, root, payload)
         return self._coder.decode(payload, seat.ranks[root])
 
     async def all_gather_object(self, value: T, *, label: Label = None) -> list[T]:
@@ -194,9 +221,9 @@ class Group:
         Raises:
             TypeError: The codec refuses the value.
         """
-        seat, payload = self._seat, self._encode(value)
-        call = seat.call("all_gather_object", label)
-        return self._decode_each(await patterns.all_gather(seat, call, payload))
+        with self._seat.call("all_gather_object", label) as call:
+            parts = await patterns.all_gather(self._seat, call, self._coder.encode(value))
+        return self._decode_each(parts)
 
     async def gather_object(
         self, value: T, *, root: int = 0, label: Label = None
@@ -206,8 +233,9 @@ class Group:
         Raises:
             TypeError: The codec refuses the value.
         """
-        seat, root, payload = self._seat, self._root(root), self._encode(value)
-        parts = await patterns.gather(seat, seat.call("gather_object", label, root), root, payload)
+        with self._seat.call("gather_object", label) as call:
+            call.describe(root := self._root(root))
+            parts = await patterns.gather(self._seat, call, root, self._coder.encode(value))
         return None if parts is None else self._decode_each(parts)
 
     @overload
@@ -225,12 +253,13 @@ class Group:
 
         Raises:
             TypeError: The root's `values` is a set or a mapping, or the codec refuses an item.
-            ValueError: It has not one item for each member.
+            ValueError: It does not have one item for each member.
         """
-        seat, root = self._seat, self._root(root)
-        payloads = self._encode_each(values) if seat.index == root else None
-        call = seat.call("scatter_object", label, root)
-        payload = await patterns.scatter(seat, call, root, payloads)
+        seat = self._seat
+        with seat.call("scatter_object", label) as call:
+            call.describe(root := self._root(root))
+            payloads = self._encode_each(values) if seat.index == root else None
+            payload = await patterns.scatter(seat, call, root, payloads)
         return self._coder.decode(payload, seat.ranks[root])
 
     async def all_to_all_object(self, values: Sequence[T], *, label: Label = None) -> list[T]:
@@ -238,27 +267,19 @@ class Group:
 
         Raises:
             TypeError: `values` is a set or a mapping, or the codec refuses an item.
-            ValueError: It has not one item for each member.
+            ValueError: It does not have one item for each member.
         """
-        seat, payloads = self._seat, self._encode_each(values)
-        call = seat.call("all_to_all_object", label)
-        return self._decode_each(await patterns.all_to_all(seat, call, payloads))
-
-    def _encode(self, value: object) -> bytes:
-        try:
-            return self._coder.encode(value)
-        except Exception as error:
-            if self.size > 1:
-                _say_others_wait(error)
-            raise
+        with self._seat.call("all_to_all_object", label) as call:
+            parts = await patterns.all_to_all(self._seat, call, self._encode_each(values))
+        return self._decode_each(parts)
 
     def _encode_each(self, values: object) -> list[bytes]:
-        return [self._encode(value) for value in as_list(values, "values", self.size)]
+        return [self._coder.encode(value) for value in as_list(values, "values", self.size)]
 
     def _decode_each(self, parts: list[bytes]) -> list[Any]:
         return list(map(self._coder.decode, parts, self._seat.ranks))
 
-    # Arrays. Their modules import numpy, and so are imported on first use.
+    # Arrays
 
     async def broadcast_array(
         self, array: ArrayT | None, *, root: int = 0, out: ArrayT | None = None, label: Label = None
@@ -270,12 +291,13 @@ class Group:
         as a detached tensor, and all else, subclasses included, as a plain numpy array.
 
         Raises:
-            TypeError: `array` or `out` is no such array.
+            TypeError: `array` or `out` is not such an array.
             ValueError: `out` has another dtype or shape, is read-only, or requires a gradient.
         """
-        from . import blocks
+        with self._seat.call("broadcast_array", label) as call:
+            from .blocks import broadcast
 
-        result: ArrayT = await blocks.broadcast(self._seat, array, self._root(root), out, label)
+            result: ArrayT = await broadcast(self._seat, call, array, self._root(root), out)
         return result
 
     async def all_gather_array(
@@ -284,24 +306,30 @@ class Group:
         """Return every member's array, stacked in member order: shape `(size, *array.shape)`.
 
         Raises:
-            TypeError, ValueError: As `broadcast_array` does.
+            TypeError: As for `broadcast_array`.
+            ValueError: As for `broadcast_array`.
         """
-        from . import blocks
+        with self._seat.call("all_gather_array", label) as call:
+            from .blocks import gather
 
-        result: ArrayT = await blocks.gather(self._seat, array, None, out, label)
+            result: ArrayT = await gather(self._seat, call, array, None, out)
         return result
 
     async def gather_array(
         self, array: ArrayT, *, root: int = 0, out: ArrayT | None = None, label: Label = None
     ) -> ArrayT | None:
-        """As `all_gather_array` at the root. Elsewhere, return None and ignore `out`.
+        """Return every member's array at the root, stacked as by `all_gather_array`.
+
+        Every other member gets None, and its `out` is ignored.
 
         Raises:
-            TypeError, ValueError: As `broadcast_array` does.
+            TypeError: As for `broadcast_array`.
+            ValueError: As for `broadcast_array`.
         """
-        from . import blocks
+        with self._seat.call("gather_array", label) as call:
+            from .blocks import gather
 
-        result: ArrayT | None = await blocks.gather(self._seat, array, self._root(root), out, label)
+            result: ArrayT | None = await gather(self._seat, call, array, self._root(root), out)
         return result
 
     async def scatter_array(
@@ -312,11 +340,13 @@ class Group:
         The others pass an array of that dtype and shape, or None and `out`.
 
         Raises:
-            TypeError, ValueError: As `broadcast_array` does, or there is not a row for each member.
+            TypeError: As for `broadcast_array`.
+            ValueError: As for `broadcast_array`, or there is not a row for each member.
         """
-        from . import blocks
+        with self._seat.call("scatter_array", label) as call:
+            from .blocks import scatter
 
-        result: ArrayT = await blocks.scatter(self._seat, array, self._root(root), out, label)
+            result: ArrayT = await scatter(self._seat, call, array, self._root(root), out)
         return result
 
     async def all_to_all_array(
@@ -325,11 +355,13 @@ class Group:
         """Send `array[i]` to member i, and return the rows sent here, in member order.
 
         Raises:
-            TypeError, ValueError: As `broadcast_array` does, or there is not a row for each member.
+            TypeError: As for `broadcast_array`.
+            ValueError: As for `broadcast_array`, or there is not a row for each member.
         """
-        from . import blocks
+        with self._seat.call("all_to_all_array", label) as call:
+            from .blocks import all_to_all
 
-        result: ArrayT = await blocks.all_to_all(self._seat, array, out, label)
+            result: ArrayT = await all_to_all(self._seat, call, array, out)
         return result
 
     # Numbers
@@ -340,10 +372,11 @@ class Group:
         """Return every member's ints, in member order. All must pass the same number of them.
 
         Raises:
-            TypeError: `values` is no list of ints.
+            TypeError: `values` is not a list of ints.
             ValueError: One does not fit 64 bits.
         """
-        return await gather_ints(self._seat, values, label)
+        with self._seat.call("all_gather_i64", label) as call:
+            return await scalars.all_gather_ints(self._seat, call, values)
 
     @overload
     async def all_reduce(
@@ -378,25 +411,33 @@ class Group:
     ) -> Any:
         """Combine the members' numbers, lists or arrays, element by element.
 
-        Python ints must fit 64 bits, and their sum is exact. Arrays are as for `broadcast_array`,
-        and follow numpy's arithmetic: ints wrap, and the `SUM` of bools is their `OR`. `out`,
-        which may be `values` itself, takes their result. Floats are combined in member order, so
-        every member gets the same bits, and a NaN anywhere gives NaN. float16 and bfloat16 are
-        combined in float32, and rounded once.
+        A number gives a number, and a flat list, tuple or range gives a list. Python ints must fit
+        64 bits, and their sum is exact. One float, on any member, makes all the values floats.
+        numpy's scalars and bools count as Python's numbers.
+
+        An array is as for `broadcast_array`, and gives an array of its dtype and shape, or fills
+        `out`, which may be `values` itself. Arrays follow numpy's arithmetic, in which ints wrap.
+        float16 and bfloat16 are combined in float32, and rounded once.
+
+        Floats are combined in member order, so every member gets the same bits, and a NaN
+        anywhere gives NaN. If the members pass different numbers of values, the mesh fails with
+        `LengthMismatch`; for any other difference, such as a list against an array, with `Desync`.
 
         Raises:
             TypeError: `op` cannot combine such values, or there is `out` but no array.
-            ValueError: An int does not fit 64 bits, or `out` cannot take the result.
+            ValueError: An int does not fit 64 bits, or `out` cannot take the result. Or an int
+                has to become a float, and no float can hold it. If it was another member's float
+                that required this, the call has been made: each member whose result would be
+                wrong raises, and the mesh stays usable.
             OverflowError: A `PRODUCT` of Python ints does not fit 64 bits. Every member raises
                 this, and the mesh stays usable.
         """
-        if type(values) is int and values.bit_length() < 64 and type(op) is Reduce and out is None:
-            return await reduce_int(self._seat, "all_reduce", values, op._value_, label)
-        if _reduces_array(values, op, out):
-            from . import arrays
+        with self._seat.call("all_reduce", label) as call:
+            if _reduces_array(values, op, out):
+                from .arrays import all_reduce
 
-            return await arrays.all_reduce(self._seat, values, op._value_, out, label)
-        return await reduce_numbers(self._seat, "all_reduce", values, op._value_, label)
+                return await all_reduce(self._seat, call, values, op._value_, out)
+            return await scalars.all_reduce(self._seat, call, values, op._value_)
 
     @overload
     async def reduce(
@@ -415,14 +456,16 @@ class Group:
     async def reduce(
         self, values: Any, op: Reduce, *, root: int = 0, out: Any = None, label: Label = None
     ) -> Any:
-        """As `all_reduce` at the root. Elsewhere, return None and ignore `out`.
+        """Return the reduced values on the root, and None on every other member.
 
-        Raises:
-            TypeError, ValueError, OverflowError: As `all_reduce` does.
+        Values are combined as by `all_reduce`. Only the root's `out` is used.
+
+        It raises the same errors as `all_reduce`.
         """
-        root, spans = self._root(root), [0] * self.size
-        spans[root] = self.size
-        return await self._reduce_spans("reduce", values, op, root, spans, out, label)
+        with self._seat.call("reduce", label) as call:
+            root, spans = self._root(root), [0] * self.size
+            spans[root] = self.size
+            return await self._reduce_spans(call, values, op, root, spans, out)
 
     @overload
     async def reduce_scatter(
@@ -435,19 +478,19 @@ class Group:
     async def reduce_scatter(
         self, values: Any, op: Reduce, *, out: Any = None, label: Label = None
     ) -> Any:
-        """Return this member's row of what `all_reduce` would.
+        """Combine the members' values as `all_reduce` does, and return this member's row.
 
         `values` is an array of shape `(size, *shape)`, or a number or a list for each member.
 
-        Raises:
-            TypeError, ValueError, OverflowError: As `all_reduce` does, or there is not a row for
-                each member.
+        It raises the same errors as `all_reduce`, and `ValueError` unless there is a row for each
+        member.
         """
-        if _reduces_array(values, op, out):
-            from . import arrays
+        with self._seat.call("reduce_scatter", label) as call:
+            if _reduces_array(values, op, out):
+                from .arrays import reduce_scatter
 
-            return await arrays.reduce_scatter(self._seat, values, op._value_, out, label)
-        return await reduce_scatter(self._seat, values, op._value_, label)
+                return await reduce_scatter(self._seat, call, values, op._value_, out)
+            return await scalars.reduce_scatter(self._seat, call, values, op._value_)
 
     @overload
     async def scan(
@@ -482,59 +525,64 @@ class Group:
         out: Any = None,
         label: Label = None,
     ) -> Any:
-        """As `all_reduce` over members 0 to this one.
+        """Combine the values of members 0 to this one, as `all_reduce` combines them all.
 
-        If `exclusive`, that is up to the one before; member 0 then gets None, and ignores `out`.
+        With `exclusive`, this member's own values are left out. Member 0 then gets None, and its
+        `out` is ignored.
 
-        Raises:
-            TypeError, ValueError, OverflowError: As `all_reduce` does.
+        It raises the same errors as `all_reduce`.
         """
         kind, first = ("exclusive_scan", 0) if exclusive else ("scan", 1)
-        spans = range(first, first + self.size)
-        return await self._reduce_spans(kind, values, op, None, spans, out, label)
+        with self._seat.call(kind, label) as call:
+            spans = range(first, first + self.size)
+            return await self._reduce_spans(call, values, op, None, spans, out)
 
     async def _reduce_spans(
-        self,
-        kind: str,
-        values: Any,
-        op: Reduce,
-        root: int | None,
-        spans: patterns.Spans,
-        out: Any,
-        label: Label,
+        self, call: Call, values: Any, op: Reduce, root: int | None, spans: rows.Spans, out: Any
     ) -> Any:
-        seat = self._seat
         if _reduces_array(values, op, out):
-            from . import arrays
+            from .arrays import reduce_spans
 
-            return await arrays.reduce_spans(
-                seat, kind, values, op._value_, root, spans, out, label
-            )
-        return await reduce_spans(seat, kind, values, op._value_, root, spans, label)
+            return await reduce_spans(self._seat, call, values, op._value_, root, spans, out)
+        return await scalars.reduce_spans(self._seat, call, values, op._value_, root, spans)
 
     # Keeping in step
 
     async def barrier(self, *, label: Label = None) -> None:
         """Return once every member has called this."""
         seat = self._seat
-        call = seat.call("barrier", label)
-        if rows.suits_tree(seat, b""):
-            await rows.over_tree(seat, call, b"", bytes, 0)
-        else:
-            await rows.in_one_hop(seat, call, b"")
+        with seat.call("barrier", label) as call:
+            if rows.suits_tree(seat, 0):
+                await rows.over_tree(seat, call, b"", bytes, 0)
+            else:
+                await rows.in_one_hop(seat, call, b"")
 
     def ticks(self, interval: float = 0, *, label: Label = None) -> AsyncIterator[int]:
         """Count rounds 0, 1, 2, ..., at most one every `interval` seconds.
 
         Each round is a collective. After any rank's `Mesh.request_stop`, the loop ends on the
-        same round on every member, without waiting out the interval.
+        same round on every member, without waiting out the interval. Stop the loop in that way,
+        since cancelling it in the middle of a round fails the mesh with `Abandoned`.
 
         Raises:
-            TypeError, ValueError: `interval` is no number of seconds, or is negative.
+            TypeError: `interval` is not a number of seconds.
+            ValueError: `interval` is negative, or the wire is `Wire.TS_COLLECTIVE`.
         """
         interval = as_seconds(interval, "interval", zero=True)
-        self._seat.call("ticks", label)  # a bad label or wire fails here, not in the loop
+        # A bad label, or a wire that cannot carry ticks, is reported here and not in the loop.
+        label = None if label is None else as_key(label, "label")
+        self._seat.call("ticks", label)
         return Ticks(self._seat, interval, label)
+
+
+def skip_call(group: Group, kind: str, label: Any) -> None:
+    """Count a call that a front end has refused, as if the method named `kind` had refused it.
+
+    Call this in the mesh's event loop, when that call's turn on its lane has come.
+    """
+    refusals = (TypeError, ValueError, trio.BusyResourceError)
+    with contextlib.suppress(*refusals), group._seat.call(kind, label):
+        raise ValueError("the call was skipped")
 
 
 def _reduces_array(values: object, op: object, out: object) -> bool:
@@ -548,12 +596,3 @@ def _reduces_array(values: object, op: object, out: object) -> bool:
             f"out is for numpy arrays and tensors, and values is {type(values).__name__}"
         )
     return False
-
-
-def _say_others_wait(error: Exception) -> None:
-    warning = "nothing was sent, and the other members still wait for this call"
-    if type(error) in (TypeError, ValueError):
-        # In the message, because whoever catches this and logs it would not show a note.
-        error.args = (f"{error}; {warning}",)
-    else:
-        error.add_note(warning)

@@ -19,24 +19,27 @@ else:
 
 
 class Message(NamedTuple, Generic[T]):
-    """A value, and the global rank that sent it."""
+    """What `Mailbox.receive` returns: a value, and the rank that sent it."""
 
+    #: The sender's rank in the mesh.
     source: int
+    #: A copy of what it sent, made by the codec.
     value: T
 
 
 class Mailbox(Generic[T]):
-    """Messages between any two ranks, in the order sent. Get one from `Mesh.mailbox`.
+    """Carries objects from any rank to any rank, for work that is not in step.
 
-    Any number of tasks may send and receive at once. `async for` yields messages until every
-    other rank has finished. `T`, as in `jobs: Mailbox[Job] = mesh.mailbox("jobs")`, is for type
-    checkers; nothing checks it at run time.
+    Get one from `Mesh.mailbox`. Messages from one rank to another keep their order. Any number of
+    tasks may send and receive at once, and each message goes to one receiver. Looping over a
+    mailbox with `async for` is the same as looping over `messages()`.
 
-    When the mesh fails, a call raises `CollectiveErrorGroup`.
+    The type parameter, as in `jobs: Mailbox[Job] = mesh.mailbox("jobs")`, is for type checkers,
+    and nothing checks it at run time. When the mesh fails, a call raises `CollectiveErrorGroup`.
     """
 
-    def __init__(self, name: str, size: int, post: MailEnd, coder: Coder) -> None:
-        self._name, self._size, self._post, self._coder = name, size, post, coder
+    def __init__(self, name: str, size: int, end: MailEnd, coder: Coder) -> None:
+        self._name, self._size, self._end, self._coder = name, size, end, coder
 
     def __repr__(self) -> str:
         return f"<Mailbox {self._name!r}>"
@@ -44,14 +47,15 @@ class Mailbox(Generic[T]):
     async def send(self, value: T, *, to: int) -> None:
         """Send `value` to a rank, which may be this one. Waits while its window is full.
 
-        If this raises `Cancelled`, the message will not arrive. Cancelling a message of more
-        than 1 MiB that has begun to go fails the mesh with `Abandoned`.
+        It returns once the bytes have left this process, which is not a receipt. If it raises
+        `Cancelled`, the message will not arrive. Cancelling a message of more than 1 MiB that has
+        begun to go also fails the mesh with `Abandoned`.
 
         Raises:
             TypeError: The codec refuses `value`.
-            ValueError: `to` is no rank, or the encoded value is over `Settings.max_payload`.
+            ValueError: `to` is not a rank, or the encoded value is over `Settings.max_payload`.
         """
-        await self._post.send(self._coder.encode(value), self._rank(to, "to"))
+        await self._end.send(self._coder.encode(value), self._rank(to, "to"))
 
     async def receive(self, *, source: int | None = None) -> Message[T]:
         """Take the next message from `source`, or from any rank. Cancelled, it takes nothing.
@@ -60,20 +64,20 @@ class Mailbox(Generic[T]):
         not count as one that may yet send: to wait for its own mail, pass `source`.
 
         Raises:
-            ValueError: `source` is no rank.
+            ValueError: `source` is not a rank.
         """
         if source is not None:
             source = self._rank(source, "source")
-        return self._open(*await self._post.receive(source, until_all_finish=False))
+        return self._open(*await self._end.receive(source, until_all_finish=False))
 
     def messages(self, source: int | None = None) -> AsyncIterator[Message[T]]:
         """Yield the messages from `source`, and end once it has finished and all are taken.
 
         With no source, that is from any rank, until every other one has finished. A loop over
-        this rank's own mail never ends.
+        this rank's own mail never ends. Cancelling a step of the loop takes nothing.
 
         Raises:
-            ValueError: `source` is no rank.
+            ValueError: `source` is not a rank.
         """
         return _Messages(self, None if source is None else self._rank(source, "source"))
 
@@ -85,7 +89,7 @@ class Mailbox(Generic[T]):
 
     async def _next(self, source: int | None) -> Message[T]:
         try:
-            sender, payload = await self._post.receive(source, until_all_finish=True)
+            sender, payload = await self._end.receive(source, until_all_finish=True)
         except trio.EndOfChannel:
             raise StopAsyncIteration from None
         return self._open(sender, payload)

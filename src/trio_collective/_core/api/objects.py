@@ -3,31 +3,38 @@
 import contextlib
 from typing import Any
 
-from ..._codecs import Codec, Pickle
+from ..._codecs import Codec, Pickle, encode_within
 from ..._text import printable
-from ..engine.engine import Engine
+from ..engine.state import State
 from ..errors import DecodeError
 from ..settings import check_codec
 from .arguments import as_payload
 
 
 def check_trust(codec: Codec, *, strangers_can_join: bool) -> None:
+    """Refuse what is not a codec, and a codec that runs code if the mesh is not authenticated."""
     check_codec(codec)
     if strangers_can_join and isinstance(codec, Pickle) and codec.trust:
         raise ValueError(
             "Pickle(trust=True) would let anyone who can reach this TCP mesh run code here: "
-            "set Settings.secret, or list your classes in Pickle(allow=[...])"
+            "set Settings.secret or TRIO_COLLECTIVE_SECRET, or list your classes in "
+            "Pickle(allow=[...])"
         )
+
+
+def encode_value(codec: Codec, value: object, max_payload: int) -> bytes:
+    """Encode `value` as a payload. Raises what the codec does, or `ValueError` for its size."""
+    return bytes(as_payload(encode_within(codec, value, max_payload), max_payload))
 
 
 class Coder:
     """A codec at work in one mesh: sizes are checked, and what cannot be decoded fails it."""
 
-    def __init__(self, engine: Engine, codec: Codec) -> None:
-        self._engine, self._codec = engine, codec
+    def __init__(self, state: State, codec: Codec, max_payload: int) -> None:
+        self._state, self._codec, self._max_payload = state, codec, max_payload
 
     def encode(self, value: object) -> bytes:
-        return bytes(as_payload(self._codec.encode(value), self._engine.settings.max_payload))
+        return encode_value(self._codec, value, self._max_payload)
 
     def decode(self, payload: bytes, sender: int) -> Any:
         try:
@@ -36,9 +43,9 @@ class Coder:
             reason = type(error).__name__
             with contextlib.suppress(Exception):
                 reason = f"{reason}: {error}"[:1000]
-            cause = DecodeError(sender, reason)
+            cause = DecodeError(sender, reason, self._state.rank)
             cause.__cause__ = _safe_to_show(error, reason)
-        raise self._engine.state.failing(cause)
+        raise self._state.failing(cause)
 
 
 def _safe_to_show(error: Exception, reason: str) -> Exception:

@@ -13,11 +13,9 @@ from .seat import Seat
 
 _COPY_STEP: Final = 2**20
 
-#: For each member, how many members' values its result combines, counted from the first.
-Spans = Sequence[int]
-
 
 def _borrow(seat: Seat, call: Call, buffer: object) -> Payload:
+    """The bytes of a caller's buffer, which are the caller's again when the call exits."""
     payload = as_payload(buffer, seat.max_payload)
     if isinstance(payload, memoryview):
         call.release_on_exit(payload)
@@ -47,72 +45,47 @@ async def _in_member_order(seat: Seat, parts: dict[int, bytes], own: Payload) ->
 
 
 async def broadcast(seat: Seat, call: Call, root: int, payload: object) -> bytes:
-    # Flat at any size: a relay that was cancelled while forwarding could not be taken back.
-    with call:
-        if seat.index != root:
-            call.quiet = True  # waiting for a root is how a worker idles
-            return await _take_from(seat, call, root)
-        own = _borrow(seat, call, payload)
-        await call.exchange(((own, seat.others),), ())
-        return await _keep(own)
+    # The root sends to every member itself, however many there are. A member that relayed for
+    # others could not be cancelled without trace while it waits.
+    if seat.index != root:
+        call.quiet = True  # Waiting for a root is how a worker idles, so it is no stall.
+        return await _take_from(seat, call, root)
+    own = _borrow(seat, call, payload)
+    await call.exchange(((own, seat.others),), ())
+    return await _keep(own)
 
 
 async def all_gather(seat: Seat, call: Call, payload: object) -> list[bytes]:
-    with call:
-        own = _borrow(seat, call, payload)
-        parts = await call.exchange(((own, seat.others),), seat.others)
-        return await _in_member_order(seat, parts, own)
+    own = _borrow(seat, call, payload)
+    parts = await call.exchange(((own, seat.others),), seat.others)
+    return await _in_member_order(seat, parts, own)
 
 
 async def gather(seat: Seat, call: Call, root: int, payload: object) -> list[bytes] | None:
-    with call:
-        own = _borrow(seat, call, payload)
-        if seat.index == root:
-            return await _in_member_order(seat, await call.exchange((), seat.others), own)
-        await call.exchange(((own, (seat.channels[root],)),), ())
-        return None
+    own = _borrow(seat, call, payload)
+    if seat.index == root:
+        return await _in_member_order(seat, await call.exchange((), seat.others), own)
+    await call.exchange(((own, (seat.channels[root],)),), ())
+    return None
 
 
 def _borrow_each(seat: Seat, call: Call, payloads: object) -> list[Payload]:
     return [_borrow(seat, call, item) for item in as_list(payloads, "payloads", seat.size)]
 
 
-def _one_each(seat: Seat, payloads: Sequence[Payload]) -> list[tuple[Payload, Any]]:
+def one_each(seat: Seat, payloads: Sequence[Payload]) -> list[tuple[Payload, Any]]:
     return [(payloads[index], (channel,)) for index, channel in seat.channels.items()]
 
 
 async def scatter(seat: Seat, call: Call, root: int, payloads: object) -> bytes:
-    with call:
-        if seat.index != root:
-            return await _take_from(seat, call, root)
-        shares = _borrow_each(seat, call, payloads)
-        await call.exchange(_one_each(seat, shares), ())
-        return await _keep(shares[root])
+    if seat.index != root:
+        return await _take_from(seat, call, root)
+    shares = _borrow_each(seat, call, payloads)
+    await call.exchange(one_each(seat, shares), ())
+    return await _keep(shares[root])
 
 
 async def all_to_all(seat: Seat, call: Call, payloads: object) -> list[bytes]:
-    with call:
-        shares = _borrow_each(seat, call, payloads)
-        parts = await call.exchange(_one_each(seat, shares), seat.others)
-        return await _in_member_order(seat, parts, shares[seat.index])
-
-
-async def gather_spans(seat: Seat, call: Call, row: bytes, spans: Spans) -> bytes:
-    """Return the rows of this member's span, which are of equal length, joined in order."""
-    span, channels = spans[seat.index], seat.channels.items()
-    targets = [channel for index, channel in channels if seat.index < spans[index]]
-    sources = [channel for index, channel in channels if index < span]
-    with call:
-        parts = await call.exchange(((row, targets),), sources)
-        seat.check_lengths(call, parts, sources, len(row))
-    parts[seat.rank] = row
-    return b"".join(parts[rank] for rank in seat.ranks[:span])
-
-
-async def trade_rows(seat: Seat, call: Call, rows: Sequence[bytes]) -> bytes:
-    """Send each member its row, and return those sent here, which are as long, joined in order."""
-    with call:
-        parts = await call.exchange(_one_each(seat, rows), seat.others)
-        seat.check_lengths(call, parts, seat.others, len(rows[seat.index]))
-    parts[seat.rank] = rows[seat.index]
-    return b"".join(parts[rank] for rank in seat.ranks)
+    shares = _borrow_each(seat, call, payloads)
+    parts = await call.exchange(one_each(seat, shares), seat.others)
+    return await _in_member_order(seat, parts, shares[seat.index])

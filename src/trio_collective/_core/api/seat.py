@@ -1,7 +1,7 @@
 """This rank's place in one group, on one lane."""
 
-from collections.abc import Hashable, Sequence
-from typing import Final
+from collections.abc import Sequence
+from typing import Any
 
 from ..engine.call import Call, Plan
 from ..engine.channel import Channel
@@ -10,8 +10,6 @@ from ..engine.waits import Route
 from ..tag import Tag
 from ..wire.limits import MAX_ROUTES, WireError
 from .arguments import as_key
-
-_PLANS_KEPT: Final = 256
 
 #: The channel to a member's parent, if any; those to its children; and their branches' sizes.
 Tree = tuple[list[Channel], list[Channel], list[int]]
@@ -30,13 +28,19 @@ def open_route(engine: Engine, key: bytes, what: str) -> Route:
 
 
 class Seat:
-    """It holds only what can be worked out again, so any number may stand for one place."""
+    """This rank's place in one group, on one lane: the channels to the other members.
+
+    A seat holds only what can be worked out again, so any number may stand for one place. The
+    group's position in its order of calls is kept by the lane.
+    """
 
     def __init__(self, engine: Engine, id: int | str, ranks: tuple[int, ...], lane: Route) -> None:
-        self.engine, self.id, self.ranks, self.lane = engine, id, ranks, lane
+        self._engine, self.id, self.ranks, self.lane = engine, id, ranks, lane
         self.rank, self.size, self.index = engine.rank, len(ranks), ranks.index(engine.rank)
-        self.max_payload = engine.settings.max_payload
-        self.on_one_host = engine.on_one_host(ranks)
+        self.max_payload, self.stop = engine.settings.max_payload, engine.session.stop
+        #: The most that a member may pass on for others.
+        self.relay_limit = engine.session.relay_limit
+        self.shares_cores = engine.linker.share_cores(ranks)
         #: The other members' channels, by member index.
         self.channels = {
             index: engine.peers[rank].channel(lane.key)
@@ -47,32 +51,34 @@ class Seat:
         self.others = [self.channels[(self.index + n) % self.size] for n in range(1, self.size)]
         self.tree: Tree | None = None
         self._poller = engine.poller_for(ranks)
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[str, Plan] = {}
 
-    def call(
-        self,
-        kind: str,
-        label: int | str | None,
-        root: int | None = None,
-        op: str | None = None,
-        dtype: str | None = None,
-        shape: tuple[int, ...] | None = None,
-    ) -> Call:
-        if label is not None:
-            label = as_key(label, "label")
-        key = (kind, label, root, op, dtype, shape)
-        plan = self._plans.get(key)
+    def call(self, kind: str, label: Any) -> Call:
+        """A new call. Check its other arguments inside `with call:`, so that a refusal counts.
+
+        Raises:
+            TypeError, ValueError: The label is bad, or the wire cannot carry this kind of call.
+        """
+        plan = self._plans.get(kind)
         if plan is None:
-            tag = Tag(kind, self.id, 0, self.ranks, root, op, dtype, shape, label, self.lane.name)
-            if len(self._plans) >= _PLANS_KEPT:
-                self._plans.clear()
-            plan = self._plans[key] = self.engine.plan(tag, self.lane, self._poller)
-        return Call(plan)
+            tag = Tag(kind, self.id, 0, self.ranks, lane=self.lane.name)
+            plan = self._plans[kind] = self._engine.plan(tag, self.lane, self._poller)
+        if label is not None and not (type(label) is int and label.bit_length() < 64):
+            try:
+                label = as_key(label, "label")
+            except Exception:
+                with Call(plan, None):
+                    raise
+        return Call(plan, label)
 
     def check_lengths(
         self, call: Call, parts: dict[int, bytes], sources: Sequence[Channel], length: int
     ) -> None:
         for channel in sources:
             if (found := len(parts[channel.rank])) != length:
-                cause = self.engine.session.wrong_length(channel.rank, call.tag, length, found)
-                raise self.engine.state.failing(cause)
+                raise self.wrong_length(call, channel.rank, length, found)
+
+    def wrong_length(self, call: Call, rank: int, expected: int, found: int) -> Exception:
+        """Fail the mesh for a payload of the wrong length, and return what the call must raise."""
+        cause = self._engine.session.wrong_length(rank, call.tag, expected, found)
+        return self._engine.state.failing(cause)

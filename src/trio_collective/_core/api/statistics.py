@@ -20,53 +20,65 @@ _Unfinished = dict[tuple[bytes, int | None], float]
 
 @attrs.frozen
 class WaitStatistics:
-    """One call in progress."""
+    """One call in progress, as listed in `MeshStatistics.waits`."""
 
+    #: Which call it is. Only a collective has a sequence number; for other waits that is 0.
     call: Tag
+    #: How long it has waited so far.
     seconds: float
-    #: Those that it needs next. Where a large group relays, they may be waiting for others.
+    #: The ranks that it needs next. In a large group, they may be waiting for others in turn.
     ranks: tuple[int, ...]
 
 
 @attrs.frozen
 class PeerStatistics:
-    """Traffic with one rank. Bytes are those of payloads."""
+    """This rank's traffic with one other rank, since the mesh formed."""
 
+    #: The number of messages sent to it. A large array counts once for each block.
     messages_sent: int
+    #: The number of messages received from it.
     messages_received: int
+    #: Bytes of payload sent to it.
     bytes_sent: int
+    #: Bytes of payload received from it.
     bytes_received: int
-    #: What it has sent and no call here has taken, overhead included.
+    #: Bytes that it has sent and no call here has taken yet, as counted against the window.
     bytes_unconsumed: int
-    #: How long calls here have waited for it, those in progress too. A straggler has the most.
+    #: How long calls here have waited for it, including those in progress. A straggler has most.
     seconds_waited: float
+    #: What the connection runs over, such as `"tcp"`, `"tls"` or `"shared memory"`.
     link: Kind
 
 
 @attrs.frozen
 class LaneStatistics:
-    """Traffic on one lane or mailbox."""
+    """This rank's traffic on one lane or mailbox, since the mesh formed."""
 
+    #: The number of collectives made on the lane, or of sends and receives on the mailbox.
     calls: int
+    #: Bytes of payload sent, to all ranks together.
     bytes_sent: int
+    #: Bytes of payload received, from all ranks together.
     bytes_received: int
+    #: How long its calls have waited, including those in progress.
     seconds_waited: float
+    #: The traffic with each other rank, on this lane or mailbox alone.
     peers: Mapping[int, PeerStatistics]
 
 
 @attrs.frozen
 class MeshStatistics:
-    """What `Mesh.statistics` returns."""
+    """A frozen snapshot of one rank's traffic and waits, from `Mesh.statistics`."""
 
+    #: The traffic with each other rank, over all lanes and mailboxes.
     peers: Mapping[int, PeerStatistics]
-    #: By name; the default lane's is "".
+    #: The traffic on each lane, by name. The default lane's name is `""`.
     lanes: Mapping[str, LaneStatistics]
+    #: The traffic on each mailbox, by name.
     mailboxes: Mapping[str, LaneStatistics]
-    #: The calls in progress.
-    waiting_in: tuple[Tag, ...]
     #: The last few collectives, oldest first.
     recent_calls: tuple[Tag, ...]
-    #: The calls in progress again, with how long and for whom each has waited.
+    #: The calls in progress, with how long and for whom each has waited.
     waits: tuple[WaitStatistics, ...]
 
 
@@ -120,7 +132,6 @@ def snapshot(engine: Engine) -> MeshStatistics:
         {peer.rank: _total(peer, list(peer.channels.values()), unfinished) for peer in peers},
         {r.name: _of_route(r, peers, unfinished) for r in routes if not r.is_mailbox},
         {r.name: _of_route(r, peers, unfinished) for r in routes if r.is_mailbox},
-        tuple(wait.tag for wait in waits),
         engine.waits.recent_calls(),
         tuple(WaitStatistics(wait.tag, now - wait.began, tuple(wait.awaited())) for wait in waits),
     )

@@ -5,7 +5,7 @@ from typing import Self
 
 import trio
 
-from .reduce import reduce_int
+from . import scalars
 from .seat import Seat
 
 
@@ -22,18 +22,18 @@ class Ticks:
         return self
 
     async def __anext__(self) -> int:
-        engine = self._seat.engine
+        seat = self._seat
         if self._stopped:
             await trio.lowlevel.checkpoint()
             raise StopAsyncIteration
-        if engine.waits.now() < self._due:
+        if trio.current_time() < self._due:
             with trio.move_on_at(self._due):
-                await engine.session.stop.wait()
-        began = engine.waits.now()
+                await seat.stop.wait()
+        began = trio.current_time()
         # Members hear of a request at different moments, so each round is a vote.
-        heard = int(engine.session.stop.requested)
-        if await reduce_int(self._seat, "ticks", heard, "MAX", self._label):
-            self._stopped = True
+        with seat.call("ticks", self._label) as call:
+            self._stopped = await scalars.all_reduce(seat, call, int(seat.stop.requested), "MAX")
+        if self._stopped:
             raise StopAsyncIteration
         self._due = began + self._interval
         self._count += 1

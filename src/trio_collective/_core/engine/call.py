@@ -1,7 +1,24 @@
-"""The one primitive under every collective: hold a lane, and exchange frames under one tag."""
+"""The one primitive under every collective: hold a lane, and exchange frames under one tag.
 
+A collective is a `with call:` block. It first checks and encodes its arguments, and then makes
+one `exchange` or several. How the block ends decides what becomes of the call's place in its
+group's order:
+
+- If it ends normally, the call has used its place.
+- If it raises before the first exchange, the call was *refused*. It uses up its place all the
+  same, since the other members may have made it, and this rank's next call must not be taken for
+  that one.
+- If it is cancelled before anything has been sent or taken, the call did not happen.
+- If it stops at any later point, the other members have seen half a call, so the mesh fails.
+
+A small exchange starts no task and no timer. The caller writes its frames to the links itself,
+before it first yields. It then polls briefly while the receive tasks run, and sleeps only if its
+peers are late.
+"""
+
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import TracebackType
 from typing import Final, Self
 
@@ -15,32 +32,31 @@ from ..tag import Tag, locate, spell
 from ..wire.base import Format, Payload
 from ..wire.limits import OVERHEAD
 from .channel import Channel
-from .mismatch import explain_mismatch
+from .mismatch import explain_mismatch, with_other_numbers
 from .state import State
 from .waits import Route, Wait, Waits
 from .writer import SMALL, Outgoing, Parcel
 
 #: Seconds without progress after which a call looks for a deadlock.
 PROBE_DELAY: Final = 1.0
+_VARIANTS_KEPT: Final = 256
+_REFUSAL_NOTE: Final = (
+    "Nothing was sent, but the call has used up its place in the group's order. Unless every "
+    "member refused it too, the next call fails with Desync. A call with an int label, such as "
+    "the step's number, can be tried again."
+)
 
 #: Each payload, with the channels on which it goes.
 Sends = Sequence[tuple[Payload, Sequence[Channel]]]
 
 
 class Plan:
-    """All that is the same each time a group makes one kind of call. Groups reuse these."""
+    """All that is the same each time a group makes one kind of call, so that it is made once.
 
-    __slots__ = (
-        "frame",
-        "lane",
-        "overhead",
-        "poller",
-        "signature",
-        "state",
-        "tag",
-        "waits",
-        "wire",
-    )
+    The label is left out, because it may be new on every call.
+    """
+
+    __slots__ = ("lane", "poller", "signature", "state", "tag", "variants", "waits", "wire")
 
     def __init__(
         self, tag: Tag, lane: Route, wire: Format, state: State, waits: Waits, poller: Poller | None
@@ -48,46 +64,53 @@ class Plan:
         self.tag, self.lane, self.wire = tag, lane, wire
         self.state, self.waits, self.poller = state, waits, poller
         self.signature = wire.signature(tag)
-        self.frame = wire.framer(lane.key, self.signature)
-        self.overhead = len(self.signature) + OVERHEAD
+        #: The plans for this kind of call with a root, an operator, a dtype or a shape.
+        self.variants: dict[Hashable, Plan] = {}
 
 
 class Call(Wait):
-    """One collective on this rank: `with call:`, around one `exchange` or several.
+    """One collective on this rank.
 
-    Invariants:
-    - It *happens* once it has begun to send a frame, or has taken one. Until then it can be
-      cancelled without trace; afterwards it must complete, or fail the mesh.
-    - It takes a frame only to compare its signature and sequence number with its own.
-    - Once it has exited, nothing in the engine refers to the caller's buffers.
+    It takes a frame only to compare the frame's signature and sequence number with its own. Once
+    it has exited, nothing in the engine refers to the caller's buffers.
     """
 
     __slots__ = (
+        "_actions",
         "_borrowed",
-        "_errands",
         "_last",
-        "happened",
+        "_messages",
+        "_refused",
+        "_signature",
+        "communicated",
+        "label",
         "missing",
+        "mixed_numbers",
         "plan",
         "probe_at",
         "probes",
-        "relayed",
         "sequence",
         "since",
         "unsent",
     )
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, label: int | str | None) -> None:
+        self.plan, self.label = plan, label
         self._task = None
-        #: The rank that it waited for last.
-        self._last: int | None = None
-        self.happened = self.quiet = False
-        #: Whether members wait on each other through others, so that `awaited` is only a part.
-        self.relayed = False
-        #: Peers whose frame has not come, and parcels that have yet to leave the process.
+        self.quiet = self._refused = False
+        #: Empty until the first exchange begins.
+        self._signature = b""
+        #: How many messages it has set out to send or take, in all its exchanges.
+        self._messages = 0
+        #: Those of them whose frame has not come, and those that have yet to leave the process.
         self.missing: Sequence[Channel] = ()
         self.unsent: Sequence[tuple[Channel, Outgoing]] = ()
+        #: Set after the last exchange, by a call whose arithmetic may raise without harm.
+        self.communicated = False
+        #: Whether a peer has passed Python floats where this rank passed ints, or the reverse.
+        self.mixed_numbers = False
+        #: The rank that it waited for last.
+        self._last: int | None = None
         self._borrowed: Sequence[memoryview] = ()
         #: When it is next worth looking for a deadlock that it is part of.
         self.probe_at = math.inf
@@ -96,25 +119,61 @@ class Call(Wait):
 
     @property
     def tag(self) -> Tag:
-        return attrs.evolve(self.plan.tag, sequence=self.sequence)
+        tag = self.plan.tag
+        return attrs.evolve(tag, sequence=self.sequence, label=self.label, refused=self._refused)
+
+    def __iter__(self) -> Iterator[object]:
+        return iter((self.tag, self.sequence))
+
+    @property
+    def happened(self) -> bool:
+        """Whether it has taken a frame or begun to send one, and so cannot be taken back."""
+        untouched = len(self.missing) + sum(not outgoing.started for _, outgoing in self.unsent)
+        return self._messages > untouched
 
     def awaited(self) -> list[int]:
         unsent = (channel for channel, outgoing in self.unsent if not outgoing.done)
         return sorted({channel.rank for channel in (*self.missing, *unsent)})
 
+    def describe(
+        self,
+        root: int | None,
+        op: str | None = None,
+        dtype: str | None = None,
+        shape: tuple[int, ...] | None = None,
+    ) -> None:
+        """Add what else the members must agree on. Call it at most once, before any exchange.
+
+        Raises:
+            ValueError: The wire cannot carry such a call.
+        """
+        bare, key = self.plan, (root, op, dtype, shape)
+        plan = bare.variants.get(key)
+        if plan is None:
+            if len(bare.variants) >= _VARIANTS_KEPT:
+                bare.variants.clear()
+            tag = bare.tag
+            tag = Tag(tag.kind, tag.group, 0, tag.members, root, op, dtype, shape, None, tag.lane)
+            plan = Plan(tag, bare.lane, bare.wire, bare.state, bare.waits, bare.poller)
+            bare.variants[key] = plan
+        self.plan = plan
+
     def release_on_exit(self, view: memoryview) -> None:
         """A traceback would otherwise keep the view, and its owner could not resize its buffer."""
         self._borrowed = [*self._borrowed, view]
 
-    def run_in_task(self, errand: Callable[[], None]) -> None:
-        """Have the sleeping caller do something: only it can see its deadline."""
-        self._errands.append(errand)
+    def run_in_task(self, action: Callable[[], None]) -> None:
+        """Have the sleeping caller do something, because only its task can see its deadline."""
+        self._actions.append(action)
         self.wake()
 
     @enable_ki_protection
     def __enter__(self) -> Self:
         plan = self.plan
         lane = plan.lane
+        self.sequence: int = lane.sequences.get(plan.tag.group, 0) + 1
+        # `since` is when the present exchange began.
+        self.began = self.since = plan.waits.now()
         if lane.call is None:
             lane.call = self
         elif not plan.state.closed:
@@ -123,72 +182,95 @@ class Call(Wait):
                 f"{locate(plan.tag)} cannot start: a lane carries one call at a time. "
                 "Give each concurrent task its own with group.on_lane(name)"
             )
-        self.sequence: int = lane.sequences.get(plan.tag.group, 0) + 1
-        # `since` is when the present exchange began.
-        self.began = self.since = plan.waits.now()
         return self
 
     @enable_ki_protection
     def __exit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
     ) -> None:
         plan = self.plan
         lane, waits = plan.lane, plan.waits
         if lane.call is self:
             lane.call = None
-        if kind is not None:
-            self._give_up()
-        for view in self._borrowed:
-            view.release()
-        if kind is None or self.happened:
+        if error is None or self.communicated or self._end_early(error):
             lane.sequences[plan.tag.group] = self.sequence
             lane.calls += 1
-            waits.recent.append((plan.tag, self.sequence))
-        if waits.listeners:
+            waits.recent.append(self)
+        for view in self._borrowed:
+            view.release()
+        if waits.listeners and self._signature:
             for listener in waits.listeners:
-                listener(plan.tag, self.sequence, self.began, waits.now(), self._last)
+                listener(plan.tag, self.sequence, self.began, waits.now(), self._last, self.label)
 
-    def _give_up(self) -> None:
+    def _end_early(self, error: BaseException) -> bool:
+        """Clean up after `error`, and return whether the call has used its place."""
+        if not self._signature:
+            return isinstance(error, Exception) and self._refuse(error)
         for channel, outgoing in self.unsent:
-            self.happened |= outgoing.started
             if not outgoing.done:
                 channel.withdraw(outgoing)
-        if self.happened:
+        if happened := self.happened:
             state = self.plan.state
-            cause = Abandoned(state.rank, self.tag, tuple(self.awaited()))
-            state.abandon(cause, relayed=self.relayed)
-        # Each refers back to this call, and the cycle would keep its payload.
+            state.abandon(Abandoned(state.rank, self.tag, tuple(self.awaited())))
+        # Each refers to its payload, which must not live as long as this call is a recent one.
         self.unsent = ()
+        return happened
+
+    def _refuse(self, error: Exception) -> bool:
+        """Return whether a refused call uses up its place, and if so, note that on `error`."""
+        plan = self.plan
+        # An int label tells a second try from the next step, provided that the wire carries it.
+        if plan.state.closed or isinstance(plan.wire.narrow(self.tag).label, int):
+            return False
+        self._refused = True
+        # A codec may raise the same exception again, or one that forbids new attributes.
+        with contextlib.suppress(Exception):
+            if len(plan.tag.members) > 1 and _REFUSAL_NOTE not in getattr(error, "__notes__", ()):
+                error.add_note(_REFUSAL_NOTE)
+        return True
 
     @enable_ki_protection
-    async def exchange(self, sends: Sends, sources: Sequence[Channel]) -> dict[int, bytes]:
-        """Send each payload to its channels, and return one frame from each source, by rank."""
-        plan = self.plan
-        state = plan.state
-        if state.halted:
-            await (state.evict() if self.happened else state.refuse())
-        self.missing = sources
-        if not self.happened:
-            await checkpoint_if_cancelled()
-            # Which members send first depends on the algorithm; what a cancellation does must not.
-            self.happened = self.relayed
-        else:
-            self.since = plan.waits.now()
-            # A call that has only to pass its result on may as well do that as be abandoned.
-            if sources:
-                await checkpoint_if_cancelled()
+    async def exchange(
+        self, sends: Sends, sources: Sequence[Channel], commits: bool = False
+    ) -> dict[int, bytes]:
+        """Send each payload to its channels, and return one frame from each source, by rank.
 
+        With `commits`, the call counts as having happened even if this sends nothing.
+        """
+        plan = self.plan
+        state, signature = plan.state, self._signature
+        self.since = plan.waits.now()
+        if is_first := not signature:
+            signature = plan.signature
+            if self.label is not None:
+                signature = plan.wire.with_label(signature, self.label)
+            # The time spent on encoding is not time spent waiting for the others.
+            self._signature, self.began = signature, self.since
+        if state.halted:
+            await (state.refuse() if is_first else state.evict())
+        self.missing = sources
+        self._messages += len(sources)
+        # A call that has only to pass its result on may as well do that as be abandoned.
+        if is_first or sources:
+            await checkpoint_if_cancelled()
+        self._messages += commits
+
+        must_yield = is_first
         for payload, targets in sends:
+            self._messages += len(targets)
             size = len(payload)
             if size > SMALL:
                 self._send_parcel(payload, targets, b"")
+                must_yield = True
                 continue
-            frame, cost = plan.frame(self.sequence, payload), size + plan.overhead
+            frame = plan.wire.head(plan.lane.key, signature, self.sequence, size, size) + payload
+            cost = size + len(signature) + OVERHEAD
             for channel in targets:
                 sent = channel.send_frame(frame, size, cost)
-                if sent == len(frame):
-                    self.happened = True
-                else:
+                if sent != len(frame):
                     self._send_parcel(payload, (channel,), frame[sent:] if sent else b"")
 
         parts: dict[int, bytes] = {}
@@ -212,21 +294,19 @@ class Call(Wait):
             finally:
                 poller.end(hit=done)
         elif self._collect(parts):
-            # A relay has yielded already, while it waited for what it now passes on.
-            if sources or not self.relayed:
+            # Passing a small result on needs no turn: the call has yielded while it waited for it.
+            if must_yield or sources:
                 await cancel_shielded_checkpoint()
             return parts
         await self._sleep_until_done(parts)
         return parts
 
     def _send_parcel(self, payload: Payload, targets: Sequence[Channel], rest: bytes) -> None:
-        parcel = Parcel(self.plan.lane.key, self.plan.signature, self.sequence, payload)
+        parcel = Parcel(self.plan.lane.key, self._signature, self.sequence, payload)
         for channel in targets:
             outgoing = Outgoing(parcel, self)
             channel.send(outgoing, rest)
-            if outgoing.done:
-                self.happened = True
-            else:
+            if not outgoing.done:
                 self.unsent = [*self.unsent, (channel, outgoing)]
 
     def _collect(self, parts: dict[int, bytes]) -> bool:
@@ -238,11 +318,8 @@ class Call(Wait):
                 missing.append(channel)
                 continue
             signature, sequence, parts[channel.rank] = channel.take()
-            self.happened = True
-            if signature != plan.signature or sequence != self.sequence:
-                found = (channel, signature, sequence)
-                cause = explain_mismatch(plan.wire, plan.state.rank, plan.waits, self.tag, *found)
-                raise plan.state.failing(cause)
+            if signature != self._signature or sequence != self.sequence:
+                self._check_difference(channel, signature, sequence)
             channel.waited += waited
         self.missing = missing
         if self.unsent:
@@ -252,9 +329,21 @@ class Call(Wait):
         plan.lane.waited += waited
         return True
 
+    def _check_difference(self, channel: Channel, signature: bytes, sequence: int) -> None:
+        """Fail the mesh, unless the peer's call differs only as `0` does from `0.5`."""
+        plan, tag = self.plan, self.tag
+        other = with_other_numbers(plan.wire.narrow(tag))
+        if sequence == self.sequence and other and signature == plan.wire.signature(other):
+            self.mixed_numbers = True
+            return
+        self.missing = ()
+        found = (channel, signature, sequence)
+        raise plan.state.failing(
+            explain_mismatch(plan.wire, plan.state.rank, plan.waits, tag, *found)
+        )
+
     def _forget_sent(self, waited: float) -> None:
         for channel, outgoing in self.unsent:
-            self.happened |= outgoing.started
             if outgoing.done and self.plan.tag.root is not None:
                 # Only where no frame comes back, whose wait would count the same time again.
                 channel.waited += waited
@@ -263,7 +352,7 @@ class Call(Wait):
     async def _sleep_until_done(self, parts: dict[int, bytes]) -> None:
         state, waits = self.plan.state, self.plan.waits
         waits.watch(self)
-        self._errands: list[Callable[[], None]] = []
+        self._actions: list[Callable[[], None]] = []
         taken = None
         try:
             while not state.closed:
@@ -271,8 +360,8 @@ class Call(Wait):
                 if taken != len(parts):
                     taken = len(parts)
                     self.probe_after(PROBE_DELAY)
-                while self._errands:
-                    self._errands.pop(0)()
+                while self._actions:
+                    self._actions.pop(0)()
                 if state.closed:
                     break
                 self._last = (self.missing[-1] if self.missing else self.unsent[-1][0]).rank
@@ -291,7 +380,7 @@ class Call(Wait):
             raise
         finally:
             self.probe_at, self.probes = math.inf, None
-            self._errands.clear()
+            self._actions.clear()
 
     def _complete_anyway(self, parts: dict[int, bytes]) -> bool:
         self._forget_sent(self.plan.waits.now() - self.since)

@@ -14,6 +14,17 @@ from .waits import Waits
 
 #: The calls in which another number of values is a `LengthMismatch`, as in the Rust crate.
 _OF_LISTS = ("all_reduce", "all_gather_i64")
+_OTHER_NUMBERS = {"int64": "float64", "float64": "int64"}
+
+
+def with_other_numbers(tag: Tag) -> Tag | None:
+    """The same reduction of Python floats in place of ints, or the reverse, if `tag` is one.
+
+    The two match, because a value such as `sum(losses)` is an int when the list is empty.
+    """
+    if tag.op in (None, "AND", "OR", "XOR") or tag.dtype not in _OTHER_NUMBERS:
+        return None
+    return attrs.evolve(tag, dtype=_OTHER_NUMBERS[tag.dtype])
 
 
 def explain_mismatch(
@@ -25,6 +36,7 @@ def explain_mismatch(
     signature: bytes,
     sequence: int,
 ) -> Cause:
+    """The error for a frame on `channel` that does not belong to this rank's call, `ours`."""
     try:
         theirs = wire.tag(signature, sequence, channel.route.name)
     except WireError as fault:
@@ -33,7 +45,8 @@ def explain_mismatch(
         expected, found = math.prod(ours.shape), math.prod(theirs.shape)
         # An empty list has no element type of its own.
         dtype = theirs.dtype if 0 in (expected, found) else ours.dtype
-        if expected != found and attrs.evolve(ours, shape=theirs.shape, dtype=dtype) == theirs:
+        resized = attrs.evolve(ours, shape=theirs.shape, dtype=dtype)
+        if expected != found and theirs in (resized, with_other_numbers(resized)):
             return LengthMismatch(channel.rank, expected, min(found, 2**63), rank, ours)
     if ours.sequence:
         ours = wire.narrow(ours)

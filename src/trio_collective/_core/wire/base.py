@@ -148,6 +148,10 @@ class Format(ABC):
         """Encode a tag, less its sequence number and lane. Equal calls give equal bytes."""
 
     @abstractmethod
+    def with_label(self, signature: bytes, label: int | str) -> bytes:
+        """Add a label to the signature of a tag that has none. This is quicker than `signature`."""
+
+    @abstractmethod
     def tag(self, signature: bytes, sequence: int, lane: str) -> Tag:
         """The reverse of `signature`. Raises `WireError`."""
 

@@ -1,12 +1,14 @@
 """The native wire's frames. docs/wire.md is the specification."""
 
+import functools
+import json
 import struct
 from collections.abc import Callable
 from typing import Final
 
 from ..tag import Tag
 from . import records
-from .base import Assembly, Decoder, Format, Framer, Payload, Receiver
+from .base import Assembly, Decoder, Format, Receiver
 from .control import Control, Failure, encode_failure
 from .limits import MAX_CONTROL, MAX_NAME, MAX_PIECE, WireError, check_tag
 from .members import Runs, from_runs, to_runs
@@ -34,6 +36,8 @@ _Signature = tuple[
     tuple[int, ...] | None,
     int | str | None,
 ]
+#: Where the label stands in a signature that has none.
+_LABEL_START: Final = -len(b"null]")
 
 
 def route_name(route: bytes) -> str:
@@ -60,15 +64,26 @@ def control_frame(message: Control) -> bytes:
     return _HEADER.pack(_CONTROL, 0, 0, len(body), 0, len(body)) + body
 
 
+@functools.lru_cache(maxsize=256)
+def _signature_start(kind: str, group: int | str, members: tuple[int, ...], *rest: object) -> bytes:
+    """A signature up to its shape, which like the label may be new on every call."""
+    return records.dumps((kind, group, to_runs(members), *rest)).removesuffix(b"]")
+
+
 class NativeFormat(Format):
     def narrow(self, tag: Tag) -> Tag:
         return tag
 
     def signature(self, tag: Tag) -> bytes:
-        runs = to_runs(tag.members)
-        return records.dumps(
-            (tag.kind, tag.group, runs, tag.root, tag.op, tag.dtype, tag.shape, tag.label)
-        )
+        start = _signature_start(tag.kind, tag.group, tag.members, tag.root, tag.op, tag.dtype)
+        shape = "null" if tag.shape is None else f"[{','.join(map(str, tag.shape))}]"
+        signature = b"%b,%b,null]" % (start, shape.encode())
+        return signature if tag.label is None else self.with_label(signature, tag.label)
+
+    def with_label(self, signature: bytes, label: int | str) -> bytes:
+        if isinstance(label, int):
+            return b"%b%d]" % (signature[:_LABEL_START], label)
+        return b"%b%b]" % (signature[:_LABEL_START], json.dumps(label).encode())
 
     def tag(self, signature: bytes, sequence: int, lane: str) -> Tag:
         kind, group, runs, root, op, dtype, shape, label = records.loads(_Signature, signature)
@@ -78,17 +93,6 @@ class NativeFormat(Format):
     def head(self, route: bytes, signature: bytes, sequence: int, size: int, piece: int) -> bytes:
         header = _HEADER.pack(_FIRST, len(route), len(signature), piece, sequence, size)
         return header + route + signature
-
-    def framer(self, route: bytes, signature: bytes) -> Framer:
-        names = route + signature
-        lengths = _HEADER.pack(_FIRST, len(route), len(signature), 0, 0, 0)[:4]
-        pack = struct.Struct(f"<4sIQQ{len(names)}s").pack
-
-        def frame(sequence: int, payload: Payload) -> bytes:
-            size = len(payload)
-            return pack(lengths, size, sequence, size, names) + payload
-
-        return frame
 
     def continuation(self, route: bytes, piece: int) -> bytes:
         return _HEADER.pack(_MORE, len(route), 0, piece, 0, 0) + route

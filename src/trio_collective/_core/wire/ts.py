@@ -43,6 +43,9 @@ class TsFormat(Format):
     def signature(self, tag: Tag) -> bytes:
         return _SIGNATURE.pack(_CODES[self.narrow(tag).kind], tag.group)
 
+    def with_label(self, signature: bytes, label: int | str) -> bytes:
+        return signature
+
     def tag(self, signature: bytes, sequence: int, lane: str) -> Tag:
         code, group = _SIGNATURE.unpack(signature)
         return Tag(_KINDS[code], group, sequence)

@@ -33,6 +33,7 @@ UFUNCS = {
 
 def operators_for(dtype):
     refused = [Reduce.MEAN] if dtype.kind in "biu" else [Reduce.AND, Reduce.OR, Reduce.XOR]
+    refused += [Reduce.SUM] * (dtype.kind == "b")
     return [op for op in Reduce if op not in refused]
 
 

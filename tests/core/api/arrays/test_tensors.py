@@ -40,18 +40,20 @@ def assert_equal(tensor, wanted):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_tensor_comes_back_as_a_tensor_even_among_numpy_members(memory, dtype, shape):
     arguments = {call: arguments_for(call, 3, shape, dtype) for call in CALLS}
+    op = Reduce.OR if np.dtype(dtype).kind == "b" else Reduce.SUM
 
     async def body(mesh):
         for call in CALLS:
-            array, wanted = arguments[call][mesh.rank], expected(call, arguments[call], mesh.rank)
+            array = arguments[call][mesh.rank]
+            wanted = expected(call, arguments[call], mesh.rank, op=op)
             if mesh.rank == 1:
-                await make(mesh.world, call, array)
+                await make(mesh.world, call, array, op=op)
                 continue
             values, out = as_tensor(array), None
             if mesh.rank == 2 and wanted is not None:
                 values = torch.stack([values, values], -1)[..., 0]
                 out = torch.zeros(*wanted.shape, 2, dtype=values.dtype)[..., 1]
-            result = await make(mesh.world, call, values, out=out)
+            result = await make(mesh.world, call, values, op=op, out=out)
             if wanted is None:
                 assert result is None
             else:
