@@ -3,6 +3,8 @@
 import contextlib
 import numbers
 import operator
+import sys
+from datetime import timedelta
 from typing import Any
 
 
@@ -16,11 +18,25 @@ def as_int(value: Any, what: str) -> int:
 
 
 def as_seconds(value: object, what: str, *, zero: bool = False) -> float:
-    """A duration, which may be infinite, as a float. Raises `TypeError` or `ValueError`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{what} must be a number of seconds, not {value!r}")
-    seconds = float(value)
+    """A number of seconds or a timedelta, as a float that may be infinite.
+
+    Raises `TypeError` or `ValueError`.
+    """
+    seconds = _in_seconds(value)
+    if seconds is None:
+        raise TypeError(f"{what} must be a number of seconds or a timedelta, not {value!r}")
     if not (seconds > 0 or (zero and seconds == 0)):
         least = "at least" if zero else "more than"
         raise ValueError(f"{what} must be {least} 0 seconds, not {value!r}")
     return seconds
+
+
+def _in_seconds(value: Any) -> float | None:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    # This comes before the test for a number: numpy's durations are ints that count their unit.
+    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.timedelta64):
+        if numpy.datetime_data(value.dtype)[0] in ("generic", "M", "Y"):
+            return None
+        return float(value / numpy.timedelta64(1, "s"))
+    return None if isinstance(value, bool) or not isinstance(value, numbers.Real) else float(value)

@@ -1,4 +1,4 @@
-"""The ``trio-collective`` command."""
+"""The `trio-collective` command."""
 
 import argparse
 import importlib.metadata
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import attrs
 
-from .._core import MAX_RANKS, NOTES_VARIABLE, find_misspellings, read_variable
+from .._core import MAX_RANKS
 
 _GRACE = 5.0
 
@@ -17,42 +17,60 @@ _GRACE = 5.0
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _build_parser()
     options = parser.parse_args(argv)
+    # Each command imports only what it needs: not every system has fork and POSIX signals.
     if options.action == "trace":
         from .trace import trace
 
         return trace(options.directory, options.output, sys.stdout)
-    if read_variable(NOTES_VARIABLE) is None:  # Otherwise the launcher has said it.
-        for warning in find_misspellings():
-            print(f"trio-collective: {warning}", file=sys.stderr)
-    # Each part is imported only when needed: a rank can do without fork and POSIX signals.
+    if options.action == "recover":
+        from .recover import recover
+
+        return recover(options.directory)
+    if options.action == "as-gloo":
+        from .as_gloo import as_gloo
+
+        return as_gloo(_command(parser, options, "as-gloo torchrun train.py"))
     if options.action == "check" and options.size is None:
         from .check import check
 
         return check(options.timeout)
-    if os.name != "posix":
+    return _start_ranks(parser, options)
+
+
+def _start_ranks(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    if sys.platform == "win32":
         parser.error("starting ranks needs a POSIX system")
-    from .job import Plan
+    from .job import Job
     from .run import run
 
     if options.action == "check":
-        return run(Plan(_check_command(options.timeout), options.size, _GRACE, label_stdout=False))
-    command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    if not command:
-        parser.error("run needs a command, as in: trio-collective run -n 4 python program.py")
-    plan = Plan(tuple(command), options.size, options.grace, restarts=options.restart)
+        return run(Job(_check_command(options.timeout), options.size, _GRACE, label_stdout=False))
+    command = _command(parser, options, "run -n 4 python program.py")
+    job = Job(command, options.size, options.grace, restarts=options.restart)
     if options.trace is None:
-        return run(plan)
+        return run(job)
     from .trace import run_traced
 
-    return run_traced(lambda variables: run(attrs.evolve(plan, variables=variables)), options.trace)
+    return run_traced(lambda variables: run(attrs.evolve(job, variables=variables)), options.trace)
+
+
+def _command(
+    parser: argparse.ArgumentParser, options: argparse.Namespace, example: str
+) -> tuple[str, ...]:
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command:
+        parser.error(f"{options.action} needs a command, as in: trio-collective {example}")
+    return tuple(command)
 
 
 def _build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="trio-collective", description="Start the ranks of a mesh, test one, or trace one."
+        prog="trio-collective", description="Start, test, trace and repair meshes of processes."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
-    actions = parser.add_subparsers(dest="action", required=True, metavar="{run,check,trace}")
+    actions = parser.add_subparsers(
+        dest="action", required=True, metavar="{run,check,trace,as-gloo,recover}"
+    )
 
     running = actions.add_parser(
         "run",
@@ -125,6 +143,25 @@ def _build_parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="where to write the trace (default: %(default)s)",
     )
+
+    replacing = actions.add_parser(
+        "as-gloo",
+        help="run a command so that its gloo groups are served by trio-collective",
+        description="Run a command so that in it, and in every Python process that it starts, a "
+        'torch process group that is asked for as "gloo" is served by trio-collective.',
+        usage="%(prog)s COMMAND...",
+    )
+    replacing.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments"
+    )
+
+    recovering = actions.add_parser(
+        "recover",
+        help="make a copy or backup of a replica the start of a new team",
+        description="Make a replica's directory, or a backup of it, the start of a new team. Stop "
+        "every old member first, recover one directory, and start the other members empty.",
+    )
+    recovering.add_argument("directory", type=_path, metavar="DIRECTORY", help="the replica's")
     return parser
 
 

@@ -1,6 +1,7 @@
-"""``trio-collective check``, as one rank runs it: the trials, then a few timed calls."""
+"""`trio-collective check`, as one rank runs it: the trials, then a few timed calls."""
 
 import importlib
+import os
 import signal
 import sys
 import time
@@ -10,7 +11,7 @@ from types import ModuleType
 import attrs
 import trio
 
-from .._core import RANK_VARIABLE, Group, Mesh, Reduce, join_mesh, read_variable
+from .._core import Group, Mesh, Reduce, join_mesh
 from .._text import printable
 from .trials import run_trials
 
@@ -31,7 +32,7 @@ def check(timeout: float) -> int:
         for cause in dict.fromkeys(map(_describe, leaves)):
             # In one write, since other ranks may share this stderr.
             sys.stderr.write(f"check failed: {printable(cause, keep_newlines=True)}\n")
-        if read_variable(RANK_VARIABLE) is None and isinstance(failure, ValueError):
+        if "TRIO_COLLECTIVE_RANK" not in os.environ and isinstance(failure, ValueError):
             sys.stderr.write("to check this machine alone: trio-collective check -n 4\n")
         return 1
     if report is not None:

@@ -1,34 +1,23 @@
 """The supervisor of `run`: it starts the ranks, watches them, and leaves none behind."""
 
-import contextlib
 import errno
 import functools
 import io
 import os
 import resource
 import secrets
+import shlex
 import signal
 import socket
 import subprocess
 import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
-from pathlib import Path
 
 import attrs
 import trio
 
-from .._core import (
-    NOTES_VARIABLE,
-    RANK_VARIABLE,
-    RENDEZVOUS_VARIABLE,
-    SIZE_VARIABLE,
-    environment,
-    find_culprit,
-    last_error,
-    read_variable,
-    secret_variables,
-)
+from .._core import FailureNotes, launch_variables
 from .._text import name_ranks
 from .output import Relay, open_outlets
 from .processes import describe_exit, die_with, find_groups, shell_status, signal_groups
@@ -45,7 +34,9 @@ _LAST_OUTPUT_TIME = 2.0
 
 
 @attrs.frozen
-class Plan:
+class Job:
+    """What `run` is asked to do."""
+
     command: tuple[str, ...]
     size: int
     grace: float
@@ -56,13 +47,21 @@ class Plan:
     variables: Mapping[str, str] = attrs.Factory(dict)
 
 
-async def supervise(plan: Plan, from_launcher: int, notes: Path) -> int:
-    """Run the job and return its status. ``from_launcher`` is a pipe of signal numbers."""
-    with reserve_port() as reservation, trio.open_signal_receiver(signal.SIGCHLD) as exits:
-        host, port = reservation.getsockname()
+async def supervise(job: Job, from_launcher: int, notes: FailureNotes) -> int:
+    """Run the job and return its status. `from_launcher` is a pipe of signal numbers."""
+    with (
+        reserve_port() as rendezvous,
+        reserve_port() as master,
+        trio.open_signal_receiver(signal.SIGCHLD) as exits,
+    ):
+        variables = _variables_by_rank(
+            job, notes, rendezvous.getsockname()[1], master.getsockname()[1]
+        )
         if sys.platform != "linux":
-            reservation.close()  # Elsewhere it would keep out rank 0 too.
-        supervisor = _Supervisor(plan, notes, f"{host}:{port}")
+            # Elsewhere a port that is held would keep out rank 0 too.
+            rendezvous.close()
+            master.close()
+        supervisor = _Supervisor(job, notes, variables)
         supervisor.start()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(supervisor.reap, exits)
@@ -84,33 +83,45 @@ def reserve_port() -> socket.socket:
     return reservation
 
 
-def _variables_for_ranks(plan: Plan, notes: Path, rendezvous: str) -> dict[str, str]:
-    return {
+def _variables_by_rank(
+    job: Job, notes: FailureNotes, rendezvous_port: int, master_port: int
+) -> list[dict[str, str]]:
+    shared = {
         "PYTHONUNBUFFERED": "1",  # Python would hold back output that goes to a pipe.
-        **environment.get(),
-        **plan.variables,
-        # Ranks that loop over equal sets must do so in one order. Zero would mean no salt at all.
-        "PYTHONHASHSEED": read_variable("PYTHONHASHSEED") or str(1 + secrets.randbelow(2**32 - 1)),
-        SIZE_VARIABLE: str(plan.size),
-        RENDEZVOUS_VARIABLE: rendezvous,
-        **secret_variables(secrets.token_hex(32)),
-        NOTES_VARIABLE: str(notes),
+        **os.environ,
+        **job.variables,
+        **notes.variables,
+        "WORLD_SIZE": str(job.size),
+        "LOCAL_WORLD_SIZE": str(job.size),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(master_port),
     }
+    # An outer torchrun's agent serves another store than this job's.
+    shared.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+    if not shared.get("PYTHONHASHSEED", "").strip():
+        # Ranks that loop over equal sets must do so in one order. Zero would mean no salt at all.
+        shared["PYTHONHASHSEED"] = str(1 + secrets.randbelow(2**32 - 1))
+    rendezvous, secret = f"127.0.0.1:{rendezvous_port}", secrets.token_hex(32)
+    return [
+        launch_variables(rank, job.size, rendezvous, secret, shared)
+        | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+        for rank in range(job.size)
+    ]
 
 
 class _Supervisor:
-    """Starts the ranks and sees them out.
+    """Starts the ranks, waits for them, and ends whatever is left.
 
     A failed rank is either started again in the step that reaps it, or is in `_failed`. Once the
     job is ending, for whatever reason, none is started.
     """
 
-    def __init__(self, plan: Plan, notes: Path, rendezvous: str) -> None:
+    def __init__(self, job: Job, notes: FailureNotes, variables: list[dict[str, str]]) -> None:
         self.status = 0
-        self._plan = plan
+        self._job = job
         self._notes = notes
         self._stdout, self._stderr = open_outlets()
-        self._variables = _variables_for_ranks(plan, notes, rendezvous)
+        self._variables = variables
         self._relays: set[Relay] = set()
         self._new_relays, self._unstarted_relays = trio.open_memory_channel[Relay](float("inf"))
         self._processes: dict[int, subprocess.Popen[bytes]] = {}  # The latest of each rank.
@@ -127,7 +138,7 @@ class _Supervisor:
 
     def start(self) -> None:
         try:
-            for rank in range(self._plan.size):
+            for rank in range(self._job.size):
                 self._start_rank(rank)
         except OSError as error:
             self._start_error = error
@@ -135,8 +146,8 @@ class _Supervisor:
     def _start_rank(self, rank: int) -> None:
         # Not trio's Process, which must do its own reaping; `reap` has orphans to collect too.
         process = subprocess.Popen(
-            self._plan.command,
-            env={**self._variables, RANK_VARIABLE: str(rank)},
+            self._job.command,
+            env=self._variables[rank],
             stdin=None if rank == 0 else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -147,10 +158,10 @@ class _Supervisor:
         )
         self._processes[rank] = process
         self._running[process.pid] = rank
-        label = f"[{rank:>{len(str(self._plan.size - 1))}}] "
+        label = f"[{rank:>{len(str(self._job.size - 1))}}] "
         assert isinstance(process.stdout, io.FileIO) and isinstance(process.stderr, io.FileIO)
         for relay in (
-            Relay(process.stdout, label if self._plan.label_stdout else "", self._stdout),
+            Relay(process.stdout, label if self._job.label_stdout else "", self._stdout),
             Relay(process.stderr, label, self._stderr),
         ):
             self._relays.add(relay)
@@ -179,13 +190,12 @@ class _Supervisor:
     def _restart(self, rank: int) -> bool:
         """Start a failed rank again if it may be, and say whether it was."""
         ending = self._failed or self._stop_signal or self._start_error or self._launcher_is_gone
-        if ending or self._restarts[rank] == self._plan.restarts:
+        if ending or self._restarts[rank] == self._job.restarts:
             return False
         if not self._running and any(other.returncode == 0 for other in self._processes.values()):
             return False  # The others have finished, and it would wait for them in vain.
         self._restarts[rank] += 1
-        with contextlib.suppress(OSError), self._notes.open("a") as notes:
-            notes.write(f"{rank}\n")  # What its last start died of says nothing of the next.
+        self._notes.forget(rank)
         dead = self._processes[rank]
         signal_groups([dead.pid], signal.SIGKILL)  # What it left behind may hold its ports.
         death = f"rank {rank} {describe_exit(dead.returncode)}"
@@ -194,7 +204,7 @@ class _Supervisor:
         except OSError as error:
             self._announce(f"{death}, and cannot be started again: {error.strerror}")
             return False
-        self._announce(f"{death}; restart {self._restarts[rank]} of {self._plan.restarts}")
+        self._announce(f"{death}; restart {self._restarts[rank]} of {self._job.restarts}")
         return True
 
     async def obey(self, from_launcher: int) -> None:
@@ -218,7 +228,7 @@ class _Supervisor:
                 writers.start_soon(self._write_announcements)
                 async with trio.open_nursery() as relays:
                     relays.start_soon(self._start_relays, relays)
-                    verdict = await self._see_ranks_out()
+                    verdict = await self._wait_and_end()
                     watchers.start_soon(self._limit_last_output, writers.cancel_scope)
                     self._new_relays.close()
                     for relay in self._relays:
@@ -238,16 +248,16 @@ class _Supervisor:
         async for relay in self._unstarted_relays:
             nursery.start_soon(run, relay)
 
-    async def _see_ranks_out(self) -> str | None:
+    async def _wait_and_end(self) -> str | None:
         """Wait until the job is over, set its status, and return what to say about it."""
         if self._start_error is not None:
-            self.status, verdict = _explain_start_error(self._plan, self._start_error)
+            self.status, verdict = _explain_start_error(self._job, self._start_error)
             await self._kill_everything()
             return verdict
 
         await self._until(lambda: not self._running or self._failed or self._stop_signal)
         stopped_by = self._stop_signal
-        with trio.move_on_after(self._plan.grace):
+        with trio.move_on_after(self._job.grace):
             # After a signal, a rank that is a shell may be gone while its program still cleans up.
             await self._until(
                 lambda: not (self._has_children if self._stop_signal else self._running)
@@ -260,7 +270,7 @@ class _Supervisor:
         if self._has_children:
             self._announce_signal("SIGTERM", skip=self._terminated)
             signal_groups(self._groups() - self._terminated, signal.SIGTERM)
-            with trio.move_on_after(self._plan.grace):
+            with trio.move_on_after(self._job.grace):
                 await self._until(lambda: not self._has_children)
             self._announce_signal("SIGKILL", skip=set())
         await self._kill_everything()
@@ -270,8 +280,7 @@ class _Supervisor:
                 return None
             self.status = 1
             return f"could not end {name_ranks(self._running.values())}"
-        notes = self._read_notes()
-        culprit = find_culprit(notes, failed_unaided or self._failed)
+        culprit, error = self._notes.first_failure(failed_unaided or self._failed)
         code = self._processes[culprit].returncode
         self.status = shell_status(code)
         if stopped_by is signal.SIGINT and code == 1:
@@ -281,12 +290,11 @@ class _Supervisor:
             return f"stopped by {stopped_by.name}; rank {culprit} {describe_exit(code)}"
         verdict = f"rank {culprit} failed first: it {describe_exit(code)}"
         if self._restarts[culprit]:
-            verdict += f", after {self._restarts[culprit]} of {self._plan.restarts} restarts"
-        error = last_error(notes, culprit)
+            verdict += f", after {self._restarts[culprit]} of {self._job.restarts} restarts"
         return f"{verdict}; its mesh had ended with {error}" if error else verdict
 
     async def _until(self, condition: Callable[[], object]) -> None:
-        """Wait for ``condition``. Once the launcher is gone, nobody is waited for."""
+        """Wait for `condition`. Once the launcher is gone, nobody is waited for."""
         while not (condition() or self._launcher_is_gone):
             await self._changed.park()
 
@@ -306,12 +314,6 @@ class _Supervisor:
     async def _limit_last_output(self, writing: trio.CancelScope) -> None:
         await self._until(lambda: self._stop_signal)
         writing.relative_deadline = _LAST_OUTPUT_TIME
-
-    def _read_notes(self) -> str:
-        try:
-            return self._notes.read_text(errors="replace")
-        except OSError:
-            return ""
 
     def _report_lost_output(self) -> None:
         for error in {self._stdout.error, self._stderr.error}:
@@ -333,18 +335,21 @@ class _Supervisor:
             await self._stderr.write(self, "trio-collective: ", text + "\n")
 
 
-def _explain_start_error(plan: Plan, error: OSError) -> tuple[int, str]:
+def _explain_start_error(job: Job, error: OSError) -> tuple[int, str]:
     """The status that a shell would give, and the reason."""
-    program = plan.command[0]
+    program = job.command[0]
     if error.errno == errno.EMFILE:
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         return 1, (
-            f"cannot start {plan.size} ranks: each needs two pipes, and the limit on open files "
+            f"cannot start {job.size} ranks: each needs two pipes, and the limit on open files "
             f"(ulimit -n) is {limit}"
         )
     advice = ""
-    if program.endswith(".py"):
-        advice = f"; to run a script, name its interpreter: run -n {plan.size} python {program}"
+    if len(program.split()) > 1 and not os.path.exists(program):
+        advice = f"; drop the quotes around the command: run -n {job.size} {' '.join(job.command)}"
+    elif program.endswith(".py"):
+        example = f"run -n {job.size} python {shlex.quote(program)}"
+        advice = f"; to run a script, name its interpreter: {example}"
     if isinstance(error, FileNotFoundError):
         return 127, f"cannot run {program!r}: command not found{advice}"
     return 126, f"cannot run {program!r}: {error.strerror}{advice}"

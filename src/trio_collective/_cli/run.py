@@ -1,4 +1,4 @@
-"""``trio-collective run``: the process that the user started.
+"""`trio-collective run`: the process that the user started.
 
 It forks a supervisor, which starts the ranks, and then only passes signals to it through a pipe.
 The supervisor has a session of its own, which buys two things. A terminal's Ctrl-C reaches the
@@ -18,20 +18,21 @@ from typing import NoReturn
 
 import trio
 
-from .job import STOP_SIGNALS, Plan, supervise
+from .._core import FailureNotes
+from .job import STOP_SIGNALS, Job, supervise
 from .processes import adopt_orphans, describe_exit, find_groups, shell_status, signal_groups
 
 _FORWARDED = {*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP}
 
 
-def run(plan: Plan) -> int:
+def run(job: Job) -> int:
     """Run the job to its end, and return the status to exit with."""
     _fill_standard_descriptors()
     # What is ignored already, as under nohup, stays ignored, for the ranks too.
     handled = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN}
     handled.add(signal.SIGCHLD)
     with _held(handled):
-        return _run_supervisor(plan, handled)
+        return _run_supervisor(job, handled)
 
 
 @contextlib.contextmanager
@@ -47,7 +48,7 @@ def _held(signals: set[signal.Signals]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _run_supervisor(plan: Plan, handled: set[signal.Signals]) -> int:
+def _run_supervisor(job: Job, handled: set[signal.Signals]) -> int:
     descriptor, name = tempfile.mkstemp(prefix="trio-collective-")
     os.close(descriptor)
     notes = Path(name)
@@ -56,7 +57,7 @@ def _run_supervisor(plan: Plan, handled: set[signal.Signals]) -> int:
         supervisor = os.fork()
         if supervisor == 0:
             os.close(to_supervisor)
-            _be_supervisor(plan, from_launcher, notes, handled)
+            _be_supervisor(job, from_launcher, notes, handled)
         os.close(from_launcher)
         code = _forward_signals(supervisor, to_supervisor, handled)
         os.close(to_supervisor)
@@ -80,14 +81,14 @@ def _do_nothing(number: int, frame: object) -> None:
 
 
 def _be_supervisor(
-    plan: Plan, from_launcher: int, notes: Path, blocked: set[signal.Signals]
+    job: Job, from_launcher: int, notes: Path, blocked: set[signal.Signals]
 ) -> NoReturn:
     status = 1
     try:
         os.setsid()
         adopt_orphans()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
-        status = trio.run(supervise, plan, from_launcher, notes)
+        status = trio.run(supervise, job, from_launcher, FailureNotes(notes))
         notes.unlink(missing_ok=True)
     except BaseException:
         signal_groups(find_groups(os.getpid()) or (), signal.SIGKILL)

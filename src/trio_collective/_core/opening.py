@@ -1,42 +1,43 @@
-"""The three ways to open a mesh."""
+"""The ways to open a mesh. Each checks its arguments, and then starts an engine."""
 
 import logging
 import math
 import ssl
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, closing
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing
 
 import attrs
 import trio
 
 from .._checks import as_int, as_seconds
-from .._codecs import Codec, Pickle
-from .._text import name_ranks
 from .api.arguments import as_name
 from .api.mesh import Mesh
 from .api.objects import check_trust
-from .connect.address import Address, Bind, is_wildcard, parse_address, parse_bind
+from .connect.address import Address, parse_address
 from .connect.attempt import Attempt
 from .connect.conversation import Conversation
+from .connect.credentials import Credentials, find_credentials
 from .connect.culprit import noting_failure
 from .connect.forming import Forming
-from .connect.joining import JoinRequest, join
+from .connect.joining import join
 from .connect.launchers import find_launch
 from .connect.listener import Listener, require_trio, take_over
+from .connect.request import JoinRequest, chosen_interface, parse_own
+from .connect.secret import Source
 from .connect.stores import Store, check_store
-from .connect.tls import Contexts, load_tls
-from .connect.variables import complete_settings
+from .connect.variables import read_settings
 from .engine.engine import Engine
 from .engine.interrupts import protected_context
-from .engine.scope import Connect, open_engine
+from .engine.scope import open_engine
 from .errors import InvalidGroup
 from .links.kernel import is_tcp
-from .links.streams import guard
+from .links.streams import guard, socket_under
 from .recording import recorded
 from .settings import Settings, Wire
 from .wire.limits import MAX_RANKS
 
 _logger = logging.getLogger("trio_collective")
+_Connect = Callable[[Engine], Awaitable[None]]
 
 
 @protected_context
@@ -69,42 +70,42 @@ async def open_mesh(
         rank = _check_rank(rank, len(addresses))
         parsed = [parse_address(text, f"rank {r}'s address") for r, text in enumerate(addresses)]
         timeout = as_seconds(timeout, "timeout")
-        settings = complete_settings(settings, secret=False, tls=True)
-        tls = load_tls(settings.tls)
+        settings = read_settings(settings)
+        credentials = _find_credentials(settings, len(addresses))
     except BaseException:
         listener.close()
         raise
 
-    with take_over(listener) as sock:
-        async with open_listening(rank, sock, parsed, timeout, settings, tls) as mesh:
-            yield mesh
+    async with open_at_addresses(rank, listener, parsed, timeout, settings, credentials) as mesh:
+        yield mesh
 
 
 @protected_context
-async def open_listening(
+async def open_at_addresses(
     rank: int,
-    sock: trio.socket.SocketType,
+    listener: Listener,
     addresses: Sequence[Address],
     timeout: float,
     settings: Settings,
-    tls: Contexts | None,
-    *,
-    ticket: str | bytes | None = None,
+    credentials: Credentials,
+    identity: str = "",
 ) -> AsyncIterator[Mesh]:
-    """`open_mesh`, with its arguments checked. `sock` is closed once the mesh has formed.
-
-    A `ticket` takes the secret's place in the handshake, to tell this mesh from others at the same
-    addresses. It permits nothing, and whoever passes it does the warning about having no secret.
-    """
+    """`open_mesh`, with its arguments checked. The listener is closed once the mesh has formed."""
 
     async def connect(engine: Engine) -> None:
-        with sock, closing(Attempt(engine, timeout, tls)) as attempt:
-            if ticket is not None:
-                attempt.secret, attempt.warned = ticket, True
+        with sock, closing(Attempt(engine, credentials, timeout, identity)) as attempt:
             await Forming(attempt).over_tcp(sock, dict(enumerate(addresses[:rank])))
 
-    async with _open(rank, len(addresses), settings, connect, exposed=True) as mesh:
-        yield mesh
+    with take_over(listener) as sock:
+        async with _open(rank, len(addresses), settings, connect) as mesh:
+            yield mesh
+
+
+def open_listening(rank, sock, addresses, timeout, settings, tls, *, ticket):  # type: ignore
+    listener = Listener(sock)
+    return open_at_addresses(
+        rank, listener, addresses, timeout, settings, Credentials(ticket, tls, Source.STORE)
+    )
 
 
 @protected_context
@@ -141,23 +142,47 @@ async def join_mesh(
     require_trio("join_mesh")
     if store is not None:
         check_store(store)
-    launch = find_launch(rendezvous, rank, size, has_store=store is not None)
-    timeout = as_seconds(timeout, "timeout")
-    settings = complete_settings(settings, secret=True, tls=True)
-    request = JoinRequest(launch, as_name(name, "name"), store, *_parse_own(bind, advertise))
+    timeout, settings = as_seconds(timeout, "timeout"), read_settings(settings)
+    launch = find_launch(
+        rendezvous, rank, size, has_store=store is not None, authenticated=_is_native(settings)
+    )
+    own = parse_own(bind, advertise)
+    request = JoinRequest(launch, as_name(name, "name"), store, *own, chosen_interface())
+    async with noting_failure(launch.rank):
+        credentials = _find_credentials(settings, launch.size)
+        connect = _joining(request, credentials, timeout)
+        async with _open(launch.rank, launch.size, settings, connect, launch.launcher) as mesh:
+            yield mesh
 
+
+def join_process_group(
+    store: Store, *, index: int, ranks: Sequence[int], timeout: float, settings: Settings | None
+) -> AbstractAsyncContextManager[Mesh]:
+    """`join_mesh` for torch's backend, as the member at `index` of these global ranks.
+
+    With no secret or TLS of its own, the group uses a fresh secret that its first member publishes
+    in the store. A torch job is open to whoever reaches that store in any case.
+    """
+    settings = read_settings(settings)
+    launch = find_launch(
+        None, index, len(ranks), has_store=True, authenticated=_is_native(settings)
+    )
+    request = JoinRequest(
+        launch,
+        store=store,
+        interface=chosen_interface("GLOO_SOCKET_IFNAME"),
+        advice="set GLOO_SOCKET_IFNAME to an interface that they can dial",
+    )
+    connect = _joining(request, find_credentials(settings, Source.STORE), timeout)
+    return _open(index, len(ranks), settings, connect)
+
+
+def _joining(request: JoinRequest, credentials: Credentials, timeout: float) -> _Connect:
     async def connect(engine: Engine) -> None:
-        with closing(Attempt(engine, timeout, tls)) as attempt:
+        with closing(Attempt(engine, credentials, timeout)) as attempt:
             await join(attempt, request)
 
-    # A store brings a secret of its own, on the wire that can prove one.
-    exposed = store is None or settings.wire is not Wire.NATIVE
-    async with noting_failure(launch.rank):
-        tls = load_tls(settings.tls)
-        async with _open(
-            launch.rank, launch.size, settings, connect, exposed=exposed, launcher=launch.launcher
-        ) as mesh:
-            yield mesh
+    return connect
 
 
 @protected_context
@@ -183,7 +208,7 @@ async def wrap_streams(
             raise TypeError(f"streams[{other}] must be a trio.abc.Stream, not {streams[other]!r}")
     if len({id(stream) for stream in streams.values()}) < len(streams):
         raise ValueError("each rank needs a stream of its own")
-    settings = complete_settings(settings, secret=False, tls=False)
+    settings = read_settings(settings, tls=False)
     # The caller has chosen these streams, so the mesh stays on them.
     settings = attrs.evolve(settings, shared_memory=False)
     if settings.tls is not None:
@@ -191,11 +216,11 @@ async def wrap_streams(
             "wrap_streams does not apply Settings.tls: leave that out, and wrap each stream in a "
             "trio.SSLStream; or use join_mesh or open_mesh"
         )
-    exposed = any(isinstance(s, trio.SocketStream) and is_tcp(s.socket) for s in streams.values())
-    unchecked = [other for other in others if _admits_anyone(streams[other])]
+    credentials = find_credentials(settings, Source.NONE)
+    exposed = credentials.secret is None and any(map(_admits_anyone, streams.values()))
 
     async def connect(engine: Engine) -> None:
-        await Forming(Attempt(engine, math.inf)).over_streams(conversations)
+        await Forming(Attempt(engine, credentials, math.inf)).over_streams(conversations)
 
     # A KeyboardInterrupt in one close must not skip the others.
     async with AsyncExitStack() as stack:
@@ -204,9 +229,7 @@ async def wrap_streams(
             guard(streams[other], settings.liveness)
             conversations[other] = Conversation(streams[other], f"rank {other}")
             stack.push_async_callback(conversations[other].close)
-        async with _open(
-            rank, size, settings, connect, exposed=exposed, unchecked=unchecked
-        ) as mesh:
+        async with _open(rank, size, settings, connect, exposed=exposed) as mesh:
             yield mesh
 
 
@@ -215,54 +238,35 @@ async def _open(
     rank: int,
     size: int,
     settings: Settings,
-    connect: Connect,
-    *,
-    exposed: bool,
-    unchecked: Sequence[int] = (),
+    connect: _Connect,
     launcher: str | None = None,
+    *,
+    exposed: bool | None = None,
 ) -> AsyncIterator[Mesh]:
-    """`exposed` says that only the settings can keep strangers out.
-
-    `unchecked` has the ranks of which the caller's own TLS demands no certificate.
-    """
-    strangers_can_join = exposed and settings.secret is None and settings.tls is None
-
-    def check_codec(codec: Codec) -> None:
-        nonlocal unchecked
-        check_trust(codec, strangers_can_join=strangers_can_join)
-        if unchecked and settings.secret is None and isinstance(codec, Pickle) and codec.trust:
-            _logger.warning(
-                "rank %d has Pickle(trust=True) and no secret, and its TLS demands no certificate "
-                "of %s, so whoever is at that end can run code here; set verify_mode to "
-                "ssl.CERT_REQUIRED, or set Settings.secret",
-                rank,
-                name_ranks(unchecked),
-            )
-            unchecked = ()
-
-    check_codec(settings.codec)
+    """`exposed` says whether strangers could join. By default only the crate's wire lets them."""
+    exposed = not _is_native(settings) if exposed is None else exposed
+    check_trust(settings.codec, strangers_can_join=exposed)
     async with recorded(open_engine(rank, size, settings, connect)) as engine:
         found = "" if launcher is None else f" (launcher: {launcher})"
         _logger.info("rank %d of %d is connected%s", rank, size, found)
-        yield Mesh(engine, check_codec)
+        yield Mesh(engine, lambda codec: check_trust(codec, strangers_can_join=exposed))
+
+
+def _find_credentials(settings: Settings, size: int) -> Credentials:
+    # A lone rank accepts nobody, so it runs even where no key can be kept.
+    return find_credentials(settings, Source.KEY_FILE if size > 1 else Source.NONE)
+
+
+def _is_native(settings: Settings) -> bool:
+    return settings.wire is Wire.NATIVE
 
 
 def _admits_anyone(stream: trio.abc.Stream) -> bool:
-    return isinstance(stream, trio.SSLStream) and stream.context.verify_mode != ssl.CERT_REQUIRED
-
-
-def _parse_own(bind: str | None, advertise: str | None) -> tuple[Bind | None, Address | None]:
-    bound = None if bind is None else parse_bind(bind, "bind")
-    if advertise is None:
-        return bound, None
-    advertised = parse_address(advertise, "advertise", default_port=0)
-    if is_wildcard(advertised.host):
-        raise ValueError(f"advertise={advertise!r} is no address that other ranks could dial")
-    if bound is not None and len(bound.ports) > 1 and advertised.port:
-        raise ValueError(
-            f"bind={bind!r} may take any of its ports, so advertise={advertise!r} must name none"
-        )
-    return bound, advertised
+    """Whether the other end of a caller's stream could be anyone on the network."""
+    if isinstance(stream, trio.SSLStream) and stream.context.verify_mode == ssl.CERT_REQUIRED:
+        return False
+    sock = socket_under(stream)
+    return isinstance(stream, trio.SSLStream) if sock is None else is_tcp(sock)
 
 
 def _check_rank(rank: int, size: int) -> int:

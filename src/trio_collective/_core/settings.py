@@ -28,6 +28,18 @@ def check_codec(codec: object) -> None:
         raise TypeError(f"codec must be an object with encode and decode methods, not {codec!r}")
 
 
+def clean_secret(secret: str | bytes) -> bytes:
+    """A secret without what files and shells put around it: white space, and a byte order mark."""
+    if isinstance(secret, bytes):
+        secret = secret.decode(errors="surrogateescape")
+    text = secret.lstrip("\N{BYTE ORDER MARK}").strip()
+    try:
+        # This gives back the very bytes of a file or a variable that was not UTF-8.
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        return text.encode(errors="surrogatepass")
+
+
 def _as_byte_count(value: object, what: str) -> int:
     count = as_int(value, what)
     if not 0 < count < 2**63:
@@ -121,7 +133,7 @@ class Settings:
             return
         if not isinstance(self.secret, str | bytes):
             raise TypeError(f"secret must be str or bytes, not {type(self.secret).__name__}")
-        if not self.secret:
-            raise ValueError("secret must not be empty; pass None for no secret")
+        if not clean_secret(self.secret):
+            raise ValueError("secret must not be empty; leave it out to use the default one")
         if self.wire is not Wire.NATIVE:
             raise ValueError("Wire.TS_COLLECTIVE has no handshake in which to prove a secret")

@@ -9,7 +9,7 @@ import pytest
 from trio_collective import Placement, Settings, Wire, join_mesh, placement
 from trio_collective._core.connect.address import Address
 from trio_collective._core.connect.launchers import find_launch
-from trio_collective._core.connect.variables import environment, secret_variables
+from trio_collective._core.connect.variables import environment, launch_variables
 from trio_collective.testing import open_cluster
 
 from .support import (

@@ -22,6 +22,17 @@ class Address:
     host: str
     port: int
 
+    @classmethod
+    def parse(cls, text: object, what: str) -> "Address":
+        """Read the `host:port` at which others are to dial a process. Errors name `what`."""
+        address = parse_address(text, what)
+        if is_wildcard(address.host):
+            raise ValueError(
+                f"{what} is {text!r}, which others cannot dial; to listen on every interface, "
+                "pass it as bind="
+            )
+        return address
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
@@ -59,9 +70,9 @@ def parse_bind(text: object, what: str) -> Bind:
 
 
 def parse_address(text: object, what: str, *, default_port: int | None = None) -> Address:
-    """Read ``host:port``, ``[v6]:port`` or either after ``tcp://``; errors name ``what``.
+    """Read `host:port`, `[v6]:port` or either after `tcp://`; errors name `what`.
 
-    With a ``default_port`` the port may be left out or be 0, and an IPv6 address needs no brackets.
+    With a `default_port` the port may be left out or be 0, and an IPv6 address needs no brackets.
     """
     with _reading(text, what) as rest:
         host, port = _split(rest, port_is_optional=default_port is not None)
@@ -73,18 +84,24 @@ def _reading(text: object, what: str) -> Iterator[str]:
     if not isinstance(text, str):
         raise TypeError(f"{what} must be a string such as 'host:29400', not {type(text).__name__}")
     try:
+        if re.search(r"[,;]|:\d+\s+\S+:", text.strip()):
+            separator = "comma" if "," in text else "semicolon" if ";" in text else "space"
+            raise ValueError(
+                f"it must be one address, but has a {separator}; where several are wanted, pass "
+                "a list with one string for each"
+            )
         yield _without_scheme(text.strip())
     except ValueError as problem:
         raise ValueError(f"{what} is {text!r}: {problem}") from None
 
 
 def is_literal(host: str) -> bool:
-    """Whether ``host`` is an IP address, and so needs no look-up."""
+    """Whether `host` is an IP address, and so needs no look-up."""
     return _literal(host) is not None
 
 
 def is_loopback(host: str) -> bool:
-    """Whether ``host`` means this machine, wherever it is read."""
+    """Whether `host` means this machine, wherever it is read."""
     literal = _literal(host)
     if literal is None:
         return host.lower().removesuffix(".") == "localhost"
@@ -98,7 +115,7 @@ def is_own_machine(host: str) -> bool:
 
 
 def is_wildcard(host: str) -> bool:
-    """Whether ``host`` stands for every interface, and so cannot be dialled."""
+    """Whether `host` stands for every interface, and so cannot be dialled."""
     literal = _literal(host)
     return literal is not None and literal.is_unspecified
 

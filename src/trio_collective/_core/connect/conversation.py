@@ -9,6 +9,7 @@ import ssl
 from collections.abc import Iterator
 from typing import Final
 
+import attrs
 import trio
 
 from ..errors import HandshakeError
@@ -18,6 +19,7 @@ from ..wire.hello import Greeting, Handshake
 from ..wire.limits import WireError
 from . import tls
 from .listener import host_of
+from .secret import Source, explain_mismatch
 from .tls import Contexts
 
 _SPEAKS_TS: Final = "speaks Wire.TS_COLLECTIVE, and this rank Wire.NATIVE"
@@ -63,9 +65,11 @@ class Conversation:
     - The stream is this object's to close, until `hand_over`.
     """
 
-    def __init__(self, stream: trio.abc.Stream, where: str) -> None:
+    def __init__(self, stream: trio.abc.Stream, where: str, host: str = "") -> None:
         #: The other side, as errors name it.
         self.where = where
+        #: The other side's IP address, if the connection was dialled or accepted.
+        self.host = host
         self._stream = stream
         self.handed_over = False
         #: Set to have it outlive the task that accepted it.
@@ -165,6 +169,17 @@ class Conversation:
         length = hello.decode_length(await self._peek(hello.LENGTH_SIZE))
         return hello.decode((await self.read(hello.LENGTH_SIZE + length))[hello.LENGTH_SIZE :])
 
+    async def send_bytes(self, body: bytes) -> None:
+        """Send a message of the owner's own protocol, after its length."""
+        await self.write(len(body).to_bytes(hello.LENGTH_SIZE, "little") + body)
+
+    async def receive_bytes(self, limit: int) -> bytes:
+        """The next message from `send_bytes`. Like `receive`, this may be cancelled."""
+        length = int.from_bytes(await self._peek(hello.LENGTH_SIZE), "little")
+        if length > limit:
+            raise WireError(f"a message of {length} bytes, over the limit of {limit}")
+        return (await self.read(hello.LENGTH_SIZE + length))[hello.LENGTH_SIZE :]
+
     def half_close(self) -> None:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_WR)
@@ -178,17 +193,18 @@ class Conversation:
     # The dialler's side
 
     async def greet(
-        self, secret: str | bytes | None, contexts: Contexts | None = None, *, stale: bool = False
+        self,
+        secret: str | bytes | None,
+        contexts: Contexts | None = None,
+        source: Source = Source.SETTINGS,
     ) -> None:
         """Agree on TLS, the version and the secret.
-
-        With `stale`, the secret may be out of date, so that a mismatch is worth another try.
 
         Raises:
             HandshakeError: if the two cannot talk.
             HungUp, WireError: if another try may do better.
         """
-        ours = _greeting(secret)
+        ours = _greeting(secret, source)
         try:
             await self._start_tls(contexts, accepted=False)
             await self.write(ours.encode())
@@ -208,8 +224,9 @@ class Conversation:
             await self.write(hello.proof(secret, b"dial", ours, theirs))
             answer = await self.read(hello.PROOF_SIZE)
             if not hmac.compare_digest(answer, hello.proof(secret, b"accept", ours, theirs)):
-                problem = "has a different secret"
-        if problem is not None and stale and theirs.version == ours.version:
+                problem = explain_mismatch(attrs.astuple(ours)[1], attrs.astuple(theirs)[1])
+        # A secret from a store may be an earlier attempt's, which rank 0 is about to replace.
+        if problem is not None and source is Source.STORE and theirs.version == ours.version:
             raise HungUp(f"it {problem}")
         if problem is not None:
             raise HandshakeError(f"{self.where} {problem}")
@@ -225,7 +242,12 @@ class Conversation:
 
     # The acceptor's side
 
-    async def answer(self, secret: str | bytes | None, contexts: Contexts | None = None) -> None:
+    async def answer(
+        self,
+        secret: str | bytes | None,
+        contexts: Contexts | None = None,
+        source: Source = Source.SETTINGS,
+    ) -> None:
         """As `greet`. With a secret or TLS, nobody who lacks it can cause a `HandshakeError`.
 
         Raises:
@@ -245,15 +267,15 @@ class Conversation:
         if magic == ts.MAGIC:
             raise self._refusal(secret, _SPEAKS_TS)
         await self._refuse_tls(magic)
-        ours, theirs = _greeting(secret), await self._read_greeting(magic)
+        ours, theirs = _greeting(secret, source), await self._read_greeting(magic)
         await self.write(ours.encode())
         if problem := _disagreement(ours, theirs):
-            raise self._refusal(secret or theirs.has_secret, problem)
+            raise self._refusal(secret or attrs.astuple(theirs)[1], problem)
         if secret is not None:
             claim = await self.read(hello.PROOF_SIZE)
             if not hmac.compare_digest(claim, hello.proof(secret, b"dial", theirs, ours)):
                 await self.write(hello.REFUSAL)
-                raise Stranger("has a different secret")
+                raise Stranger(explain_mismatch(attrs.astuple(ours)[1], attrs.astuple(theirs)[1]))
             await self.write(hello.proof(secret, b"accept", theirs, ours))
 
     async def read_ts_claim(self) -> tuple[int, int]:
@@ -331,8 +353,9 @@ def _refused_ours(contexts: Contexts) -> str:
     return f"refused this rank's TLS certificate, {contexts.files.certificate}"
 
 
-def _greeting(secret: str | bytes | None) -> Greeting:
-    return Greeting(hello.VERSION, secret is not None, secrets.token_bytes(hello.NONCE_SIZE))
+def _greeting(secret: str | bytes | None, source: Source) -> Greeting:
+    nonce = secrets.token_bytes(hello.NONCE_SIZE)
+    return Greeting(hello.VERSION, Source.NONE if secret is None else source, nonce)
 
 
 def _disagreement(ours: Greeting, theirs: Greeting) -> str | None:
@@ -341,8 +364,6 @@ def _disagreement(ours: Greeting, theirs: Greeting) -> str | None:
             f"speaks version {theirs.version} of the native wire, and this rank version "
             f"{ours.version}; install the same release on every rank"
         )
-    if theirs.has_secret and not ours.has_secret:
-        return "has a secret, and this rank has none"
-    if ours.has_secret and not theirs.has_secret:
-        return "has no secret, and this rank has one"
+    if bool(attrs.astuple(theirs)[1]) != bool(attrs.astuple(ours)[1]):
+        return explain_mismatch(attrs.astuple(ours)[1], attrs.astuple(theirs)[1])
     return None

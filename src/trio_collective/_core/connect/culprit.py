@@ -8,6 +8,7 @@ number, those of the ranks that it followed into failure, a tab, and its error i
 import contextlib
 import os
 from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
 
 import trio
 
@@ -46,8 +47,31 @@ def _append(rank: int, line: str) -> None:
             os.close(descriptor)
 
 
+class FailureNotes:
+    """The launcher's side of the file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        #: What the ranks need in their environment to write to it.
+        self.variables = {NOTES_VARIABLE: str(path)}
+
+    def forget(self, rank: int) -> None:
+        """Disregard what a rank has noted so far, since it is starting again."""
+        with contextlib.suppress(OSError), self.path.open("a") as notes:
+            notes.write(f"{rank}\n")
+
+    def first_failure(self, failed: Sequence[int]) -> tuple[int, str]:
+        """Which of the ranks that `failed` the others followed, and its error if it noted one."""
+        try:
+            notes = self.path.read_text(encoding="utf-8", errors="replace")
+        except OSError:
+            notes = ""
+        culprit = find_culprit(notes, failed)
+        return culprit, _last_error(notes, culprit)
+
+
 def find_culprit(notes: str, failed: Sequence[int]) -> int:
-    """The rank that the others followed, among those that ``failed``, given in order of exit."""
+    """The rank that the others followed, among those that `failed`, given in order of exit."""
     # Ranks may recover and join again, so only the last note of each counts. Oldest first.
     followed: dict[int, list[int]] = {}
     for line in notes.splitlines():
@@ -66,7 +90,7 @@ def find_culprit(notes: str, failed: Sequence[int]) -> int:
     return trail[-1]
 
 
-def last_error(notes: str, rank: int) -> str:
+def _last_error(notes: str, rank: int) -> str:
     """The error with which a rank's block last ended, in brief; or nothing."""
     for line in reversed(notes.splitlines()):
         numbers, _, error = line.partition("\t")

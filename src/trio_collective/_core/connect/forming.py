@@ -1,12 +1,13 @@
 """Connects every pair of ranks: each dials the lower ranks, and accepts the higher."""
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Mapping
 from typing import NoReturn
 
 import trio
 
-from ..engine.engine import Engine
 from ..engine.session import GRACE
 from ..errors import HandshakeError, name_rank
 from ..links.base import diagnose
@@ -16,7 +17,8 @@ from ..wire.control import Failure
 from ..wire.hello import Handshake, Hello, TryLater
 from ..wire.limits import WireError
 from .address import Address, parse_address
-from .attempt import Attempt, pauses
+from .attempt import Attempt
+from .connector import no_introduction
 from .conversation import Conversation, HungUp, Stranger
 
 
@@ -57,13 +59,15 @@ def dialable(host: str, port: int) -> Address:
         raise WireError(f"an address that cannot be dialled: {host[:100]!r}") from None
 
 
-def obey(engine: Engine, answer: Handshake, sender: int) -> None:
+def obey(attempt: Attempt, conversation: Conversation, answer: Handshake, sender: int) -> None:
     """Act on an answer that is not the one hoped for. `HungUp` means: try again."""
     if isinstance(answer, TryLater):
+        # Under a key of its own, since the next try's "connection refused" would explain less.
+        attempt.note(conversation.where, f"{conversation.where}: {answer.reason}")
         raise HungUp(answer.reason)
     if not isinstance(answer, Failure) or not answer.causes:
         raise WireError(f"an unexpected {type(answer).__name__}")
-    engine.fail_as_told(sender, answer.causes)
+    attempt.engine.fail_as_told(sender, answer.causes)
 
 
 class Forming:
@@ -94,7 +98,8 @@ class Forming:
         with trio.move_on_at(self._attempt.deadline) as timeout:
             async with trio.open_nursery() as nursery:
                 if sock is not None:
-                    nursery.start_soon(self._attempt.serve, sock, self._identify, self._admit)
+                    accept = functools.partial(self._attempt.accept, greet=self._native)
+                    nursery.start_soon(accept, sock, self._identify, self._admit)
                 for rank, address in addresses.items():
                     nursery.start_soon(self._dial, rank, address)
                 await engine.peers.wait_until(lambda: len(engine.peers) == engine.size - 1)
@@ -125,12 +130,13 @@ class Forming:
     async def _shake_hands(self, rank: int, conversation: Conversation) -> None:
         engine = self._engine
         try:
+            if self._native:
+                shake = conversation.answer if rank > engine.rank else conversation.greet
+                await shake(*self._attempt.credentials)
             if rank > engine.rank:
                 await self._admit(conversation, await self._identify(conversation), expected=rank)
-                return
-            if self._native:
-                await conversation.greet(self._attempt.secret)
-            await self._introduce(conversation, rank)
+            else:
+                await self._introduce(conversation, rank)
         except HandshakeError as error:
             engine.fail(error)
         except Stranger as error:
@@ -142,18 +148,24 @@ class Forming:
 
     @trio.lowlevel.enable_ki_protection
     async def _dial(self, rank: int, address: Address) -> None:
-        for tries, pause in pauses():
+        attempt, who = self._attempt, f"rank {rank}"
+
+        async def talk(conversation: Conversation, _: None) -> None:
+            await self._introduce(conversation, rank)
+
+        for tries in itertools.count():
             try:
-                dialling = self._attempt.dial(f"rank {rank}", address, tries, greet=self._native)
-                async with dialling as conversation:
-                    if conversation is not None:
-                        return await self._introduce(conversation, rank)
+                await attempt.dial(
+                    who, address, no_introduction, talk, tries=tries, greet=self._native
+                )
             except HandshakeError as error:
                 self._first_tries[rank].set()
                 return await self._give_up(error)
             finally:
                 self._first_tries[rank].set()
-            await trio.sleep(pause)
+            if rank in self._engine.peers:
+                return
+            await trio.sleep(attempt.pause(tries))
 
     async def _give_up(self, error: HandshakeError) -> None:
         """Let the other dials arrive first, so that each of those ranks learns what is wrong."""
@@ -173,7 +185,7 @@ class Forming:
         await conversation.send(self._attempt.hello())
         answer = await conversation.receive()
         if not isinstance(answer, Hello):
-            return obey(engine, answer, rank)
+            return obey(self._attempt, conversation, answer, rank)
         if answer.rank != rank:
             # Attached all the same, so that it hears why this rank leaves.
             if answer.rank not in engine.peers and 0 <= answer.rank < engine.rank:
@@ -182,6 +194,7 @@ class Forming:
                 f"rank {engine.rank} expected {conversation.where}, but found {claimant(answer)}; "
                 "every rank needs the same addresses, in rank order"
             )
+        self._attempt.note(conversation.where, None)
         if rank not in engine.peers:
             engine.attach(rank, conversation.hand_over(), answer, conversation.round_trip)
 
@@ -189,7 +202,6 @@ class Forming:
         if not self._native:
             rank, size = await conversation.read_ts_claim()
             return Hello(rank, size, self._attempt.identity, "", 0, 1, 1)
-        await conversation.answer(self._attempt.secret, self._attempt.tls)
         message = await conversation.receive()
         if not isinstance(message, Hello) or message.attempt != self._attempt.identity:
             await conversation.send(TryLater("it belongs to another mesh, or another attempt"))

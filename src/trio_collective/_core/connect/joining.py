@@ -1,7 +1,15 @@
-"""`join_mesh`'s way to a mesh: find the rendezvous, choose where to listen, and register."""
+"""`join_mesh`'s way to a mesh: find the rendezvous, choose where to listen, and register.
+
+Rank 0 is the leader. It serves the rendezvous, either at a fixed address or at a free port that
+it publishes in a store. Every other rank is a follower: it dials the rendezvous, listens on the
+interface by which it got there, registers that address, and waits for the table of all addresses.
+`Forming` then connects the remaining pairs.
+"""
 
 import contextlib
 import errno
+import itertools
+import math
 import secrets
 import socket
 from collections.abc import AsyncIterator
@@ -12,15 +20,14 @@ import trio
 
 from ..engine.session import GRACE
 from ..errors import HandshakeError
-from ..settings import Wire
 from ..wire.control import Failure
 from ..wire.hello import Register, RollCall, Table
 from ..wire.limits import WireError
 from .address import Address, Bind, is_literal, is_own_machine, is_wildcard
-from .attempt import Attempt, pauses
+from .attempt import Attempt
+from .connector import no_introduction
 from .conversation import Conversation, HungUp
 from .forming import Forming, dialable, obey
-from .launchers import Launch
 from .listener import (
     NOT_LOCAL,
     Sockets,
@@ -33,25 +40,15 @@ from .listener import (
     route_to,
 )
 from .rendezvous import Rendezvous
-from .stores import Invitation, MasterKey, Store, StoreKey
+from .request import JoinRequest
+from .secret import Source
+from .stores import Invitation, MasterKey, StoreKey
 
 _WHO: Final = "the rendezvous"
 #: Seconds for which an invitation that cannot be followed is taken for an earlier attempt's.
 _MAYBE_STALE: Final = 10.0
 #: The rendezvous that this run serves, each with its mesh's name and an event for its end.
 _serving: Final = trio.lowlevel.RunVar[dict[Address, tuple[str, trio.Event]]]("serving")
-
-
-@attrs.frozen
-class JoinRequest:
-    """`join_mesh`'s arguments, checked and completed."""
-
-    launch: Launch
-    name: str
-    store: Store | None
-    bind: Bind | None
-    #: A port of 0 stands for none given.
-    advertise: Address | None
 
 
 async def join(attempt: Attempt, request: JoinRequest) -> None:
@@ -79,6 +76,7 @@ class _Role:
         self._attempt, self._engine = attempt, attempt.engine
         self._request, self._launch = request, request.launch
         self._sockets: Sockets = []
+        self._may_span_hosts = request.launch.may_span_hosts
         self._key: StoreKey | None = None
         if request.store is not None:
             self._key = StoreKey(request.store, request.name)
@@ -90,22 +88,25 @@ class _Role:
         if self._key is not None:
             self._key.close()
 
-    def _takes_stores_secret(self) -> bool:
-        settings = self._engine.settings
-        has_store = self._request.store is not None
-        return has_store and settings.secret is None and settings.wire is Wire.NATIVE
+    def _shares_secret(self) -> bool:
+        return self._attempt.credentials.source is Source.STORE
+
+    def _use_secret(self, secret: str) -> None:
+        self._attempt.credentials = self._attempt.credentials._replace(secret=secret.encode())
 
     def _known_otherwise(self, host: str, resolved: str) -> bool:
         """Whether `host` means loopback here, while ranks elsewhere may know another address.
 
-        Debian maps a machine's own name to 127.0.1.1, and torchrun's first node may be told that
-        the master is localhost.
+        Debian maps a machine's own name to 127.0.1.1, and some launchers tell the first node of a
+        torch job that the master is localhost.
         """
-        return is_own_machine(resolved) and (not is_own_machine(host) or self._launch.spans_hosts)
+        return is_own_machine(resolved) and (not is_own_machine(host) or self._may_span_hosts)
 
     async def _listen_near(self, local_host: str, *, everywhere: bool) -> Address:
         """Listen on the interface that has `local_host`; return what to advertise."""
         bind, advertise = self._request.bind, self._request.advertise
+        if self._request.interface is not None:
+            local_host, everywhere = self._request.interface, False
         close_all(self._sockets)
         # Nothing could forward an advertised port to one that is chosen at random.
         port = advertise.port if advertise is not None else 0
@@ -128,23 +129,35 @@ class _Leader(_Role):
     async def run(self) -> None:
         attempt, launch = self._attempt, self._launch
         attempt.identity = secrets.token_hex(16)
-        async with contextlib.AsyncExitStack() as stack:
-            with trio.move_on_at(attempt.deadline) as timeout:
-                if launch.rendezvous is not None:
-                    await stack.enter_async_context(self._take_turn(launch.rendezvous))
-                    await self._listen_at(launch.rendezvous, self._request.bind, self._sockets)
-                elif isinstance(self._key, MasterKey) and not launch.agent_serves:
-                    await self._serve_store(self._key)
-                if self._key is not None:
-                    await self._publish(self._key)
-            if timeout.cancelled_caught:
-                return self._engine.fail(self._engine.session.overdue())
-            published = self._key is not None
-            rendezvous = Rendezvous(attempt, self._request.name, launch.job, published=published)
-            await rendezvous.serve(self._sockets)
-            # Before any rank can enter, and so go on to a store of its own at MASTER_PORT.
-            self.close()
-        await Forming(attempt).over_tcp(None, {})
+        own = None
+        with contextlib.ExitStack() as listening:
+            async with contextlib.AsyncExitStack() as turn:
+                with trio.move_on_at(attempt.deadline) as timeout:
+                    if launch.rendezvous is not None:
+                        await turn.enter_async_context(self._take_turn(launch.rendezvous))
+                        await self._listen_at(launch.rendezvous, self._request.bind, self._sockets)
+                        if own := await self._listen_on_interface():
+                            listening.enter_context(own)
+                    elif isinstance(self._key, MasterKey) and not launch.agent_serves:
+                        await self._serve_store(self._key)
+                    if self._key is not None:
+                        await self._publish(self._key)
+                if timeout.cancelled_caught:
+                    return self._engine.fail(self._engine.session.overdue())
+                rendezvous = Rendezvous(attempt, self._request, published=self._key is not None)
+                await rendezvous.serve(self._sockets, own and Address(*own.getsockname()[:2]))
+                # Before any rank can enter, and so go on to a store of its own at MASTER_PORT.
+                self.close()
+            await Forming(attempt).over_tcp(own, {})
+
+    async def _listen_on_interface(self) -> trio.socket.SocketType | None:
+        """A socket on the chosen interface, unless the rendezvous is served only there."""
+        interface = self._request.interface
+        if interface is None or {sock.getsockname()[0] for sock in self._sockets} == {interface}:
+            return None
+        bind = self._request.bind
+        ports = bind.ports if bind is not None and len(bind.ports) > 1 else range(1)
+        return await listen_at(Bind(interface, ports))
 
     @contextlib.asynccontextmanager
     async def _take_turn(self, address: Address) -> AsyncIterator[None]:
@@ -167,13 +180,13 @@ class _Leader(_Role):
             turn[1].set()
 
     async def _resolve_patiently(self, address: Address) -> list[tuple[int, object]]:
-        retries = pauses()
+        retries = map(self._attempt.pause, itertools.count())
         while True:
             try:
                 targets = await resolve(address)
             except socket.gaierror as error:
                 self._attempt.note(address, f"rank 0 itself cannot look up {address}: {error}")
-                await trio.sleep(next(retries)[1])
+                await trio.sleep(next(retries))
             else:
                 self._attempt.note(address, None)
                 return targets
@@ -229,15 +242,15 @@ class _Leader(_Role):
         )
         if is_own_machine(address.host):
             attempt.note("loopback", f"rank 0 listens at {address}, for its own machine only")
-        if self._takes_stores_secret():
-            attempt.secret = secret = secrets.token_hex(32)
-        for _, pause in pauses():
+        if self._shares_secret():
+            self._use_secret(secret := secrets.token_hex(32))
+        for tries in itertools.count():
             try:
                 await key.publish(Invitation(attempt.identity, address, host, secret))
                 return attempt.note("store", None)
             except OSError as error:
                 attempt.note("store", str(error))
-            await trio.sleep(pause)
+            await trio.sleep(attempt.pause(tries))
 
     async def _listen_by(self, key: StoreKey) -> Address:
         """Listen on the interface by which the store is reached."""
@@ -252,7 +265,7 @@ class _Leader(_Role):
             local_host = host_of((await resolve(Address(host, 0)))[0][1])
         except (socket.gaierror, UnicodeError):
             host = local_host = "127.0.0.1"
-        everywhere = self._known_otherwise(host, local_host)
+        everywhere = is_own_machine(local_host) and not is_own_machine(host)
         address = await self._listen_near(local_host, everywhere=everywhere)
         return Address(host, address.port) if is_wildcard(address.host) else address
 
@@ -260,34 +273,41 @@ class _Leader(_Role):
 class _Follower(_Role):
     #: An invitation that cannot be followed from this machine, and when it was first read.
     _out_of_reach: tuple[Invitation, float] | None = None
+    #: Whom to dial, once the rendezvous has said so.
+    _addresses: dict[int, Address] | None = None
 
     async def run(self) -> None:
         attempt = self._attempt
-        for tries, pause in pauses():
-            if (addresses := await self._visit(tries)) is not None:
-                return await Forming(attempt).over_tcp(self._sockets[0], addresses)
-            await trio.sleep_until(min(trio.current_time() + pause, attempt.deadline))
+        for tries in itertools.count():
+            await self._visit(tries)
+            if self._addresses is not None:
+                return await Forming(attempt).over_tcp(self._sockets[0], self._addresses)
+            await trio.sleep_until(
+                min(trio.current_time() + attempt.pause(tries), attempt.deadline)
+            )
             if trio.current_time() >= attempt.deadline:
                 return self._engine.fail(self._engine.session.overdue())
 
-    async def _visit(self, tries: int) -> dict[int, Address] | None:
-        """One try at the rendezvous. Returns the addresses to dial, if it gave them."""
-        async with contextlib.AsyncExitStack() as stack:
-            conversation = None
-            with trio.move_on_at(self._attempt.deadline) as timeout:
-                invitation = None if self._key is None else await self._read_invitation(self._key)
-                address = self._launch.rendezvous if invitation is None else invitation.address
-                if address is not None:
-                    began = trio.current_time()
-                    dialling = self._attempt.dial(_WHO, address, tries, greet=True)
-                    if conversation := await stack.enter_async_context(dialling):
-                        round_trips = trio.current_time() - began
-                        return await self._register(conversation, address)
-                    if invitation is not None:
-                        self._check_reach(invitation)
-            if timeout.cancelled_caught and conversation is not None:
+    async def _visit(self, tries: int) -> None:
+        """Make one try at the rendezvous."""
+        attempt = self._attempt
+        with trio.move_on_at(attempt.deadline) as reaching:
+            invitation = None if self._key is None else await self._read_invitation(self._key)
+            address = self._launch.rendezvous if invitation is None else invitation.address
+            if address is None:
+                return
+            began = trio.current_time()
+
+            async def talk(conversation: Conversation, _: None) -> None:
+                # From here on the deadline must leave the connection open for one last question.
+                reaching.deadline, round_trips = math.inf, trio.current_time() - began
+                with trio.move_on_at(attempt.deadline):
+                    return await self._register(conversation, address)
                 await self._ask_who_is_missing(conversation, GRACE + round_trips)
-        return None
+
+            answered = await attempt.dial(_WHO, address, no_introduction, talk, tries=tries)
+            if not answered and invitation is not None:
+                self._check_reach(invitation)
 
     async def _read_invitation(self, key: StoreKey) -> Invitation | None:
         """Keys outlive restarts, so this may be an old attempt's: it is read anew for each try."""
@@ -301,12 +321,13 @@ class _Follower(_Role):
         if invitation is None:
             return None
         attempt.identity = invitation.identity
-        if self._takes_stores_secret():
+        if self._shares_secret():
             if not invitation.secret:
-                # Pickle(trust=True) was permitted on the promise of one.
-                attempt.note("store", "rank 0 has published no secret, and this rank has none")
+                attempt.note("store", "rank 0 has a secret or TLS of its own, unlike this rank")
                 return None
-            attempt.secret = invitation.secret
+            self._use_secret(invitation.secret)
+        # Rank 0 has made this judgement for its machine, and listens everywhere if in doubt.
+        self._may_span_hosts = is_wildcard(invitation.address.host)
         if is_wildcard(invitation.address.host) and key.address is not None:
             address = Address(key.address.host, invitation.address.port)
             return attrs.evolve(invitation, address=address, host="")
@@ -318,8 +339,7 @@ class _Follower(_Role):
             return
         problem = (
             f"rank 0 listens at {invitation.address} on {invitation.host}, which rank "
-            f"{self._engine.rank} cannot reach from {here}: on rank 0, pass bind= with an "
-            "address that other machines can dial"
+            f"{self._engine.rank} cannot reach from {here}: on rank 0, {self._request.advice}"
         )
         self._attempt.note("store", problem)
         if self._out_of_reach is None or self._out_of_reach[0] != invitation:
@@ -327,9 +347,7 @@ class _Follower(_Role):
         elif now - self._out_of_reach[1] >= _MAYBE_STALE:
             raise HandshakeError(problem)
 
-    async def _register(
-        self, conversation: Conversation, rendezvous: Address
-    ) -> dict[int, Address] | None:
+    async def _register(self, conversation: Conversation, rendezvous: Address) -> None:
         attempt, engine = self._attempt, self._engine
         here, there = conversation.hosts()
         own = await self._listen_near(here, everywhere=self._known_otherwise(rendezvous.host, here))
@@ -344,16 +362,19 @@ class _Follower(_Role):
         finally:
             attempt.note(_WHO, None)
         if not isinstance(answer, Table):
-            obey(engine, answer, 0)
-            return None
-        if len(answer.addresses) != engine.rank - 1:
+            return obey(attempt, conversation, answer, 0)
+        # The table ends with the rank below this one, and begins with rank 0 or rank 1.
+        first = engine.rank - len(answer.addresses)
+        if first not in (0, 1):
             raise WireError(f"a table of {len(answer.addresses)} addresses")
         table = [dialable(*address) for address in answer.addresses]
+        attempt.note(conversation.where, None)
         attempt.identity = answer.hello.attempt
-        engine.attach(0, conversation.hand_over(), answer.hello, conversation.round_trip)
-        return {
+        if first == 1:
+            engine.attach(0, conversation.hand_over(), answer.hello, conversation.round_trip)
+        self._addresses = {
             rank: Address(there, address.port) if is_wildcard(address.host) else address
-            for rank, address in enumerate(table, start=1)
+            for rank, address in enumerate(table, start=first)
         }
 
     async def _ask_who_is_missing(self, conversation: Conversation, patience: float) -> None:
@@ -363,4 +384,4 @@ class _Follower(_Role):
             while isinstance(answer := await conversation.receive(), RollCall):
                 pass
             if isinstance(answer, Failure) and answer.causes:
-                obey(self._engine, answer, 0)
+                obey(self._attempt, conversation, answer, 0)

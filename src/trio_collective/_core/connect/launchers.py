@@ -52,8 +52,8 @@ class Launch:
     master: Address | None = None
     #: Whether torchrun's agent serves that store. If not, it may be up to rank 0.
     agent_serves: bool = False
-    #: Whether torchrun has ranks on other machines, which may know this one by another address.
-    spans_hosts: bool = False
+    #: Whether a store at localhost may yet have ranks on other machines, which know it by name.
+    may_span_hosts: bool = False
 
 
 @attrs.frozen
@@ -83,7 +83,12 @@ _SLURM: Final = _Launcher("Slurm", slurm.RANK, slurm.SIZE)
 
 
 def find_launch(
-    rendezvous: str | None, rank: int | None, size: int | None, *, has_store: bool = False
+    rendezvous: str | None,
+    rank: int | None,
+    size: int | None,
+    *,
+    has_store: bool = False,
+    authenticated: bool = True,
 ) -> Launch:
     """Complete `join_mesh`'s arguments from the launcher. Errors name the argument or variable."""
     if has_store and rendezvous is not None:
@@ -95,7 +100,7 @@ def find_launch(
     launch = Launch(place.rank, place.size, launcher.name if launcher else None, job, address)
     if address is not None or place.size == 1:
         return launch
-    launch = attrs.evolve(launch, spans_hosts=_spans_hosts())
+    launch = attrs.evolve(launch, may_span_hosts=_may_span_hosts(unknown=authenticated))
     return launch if has_store else _with_meeting_place(launch, launcher, _step_of(place))
 
 
@@ -135,9 +140,10 @@ def _find_master() -> Address | None:
     return Address(parse_address(host, "MASTER_ADDR", default_port=port).host, port)
 
 
-def _spans_hosts() -> bool:
-    local = read_number("LOCAL_WORLD_SIZE")
-    return local is not None and local < (read_number(_TORCHRUN.size) or 0)
+def _may_span_hosts(*, unknown: bool) -> bool:
+    """Only some launchers say. A wrong yes opens a port, which is harmless behind a secret."""
+    local, world = read_number("LOCAL_WORLD_SIZE"), read_number(_TORCHRUN.size)
+    return unknown if local is None or world is None else local < world
 
 
 def _find_job(launcher: _Launcher, place: Placement) -> str:

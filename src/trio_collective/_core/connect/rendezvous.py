@@ -1,7 +1,8 @@
 """Rank 0's side of the rendezvous: collects every rank's address, and hands out the table.
 
 A rank's connection to the rendezvous stays on as its connection to rank 0. So from the moment
-the table goes out, a failure has a way to reach every rank.
+the table goes out, a failure has a way to reach every rank. The exception is a mesh that is to run
+on another interface than the rendezvous: then rank 0 is in the table too, and is dialled afresh.
 """
 
 import contextlib
@@ -18,10 +19,11 @@ from ..links.base import diagnose
 from ..wire.control import Cause, Failure
 from ..wire.hello import Handshake, Register, RollCall, Table, TryLater
 from ..wire.limits import WireError
-from .address import is_own_machine
+from .address import Address, is_own_machine
 from .attempt import Attempt
 from .conversation import Conversation, HungUp, Stranger
 from .forming import claimant, dialable, dispute, refuse
+from .request import JoinRequest
 
 #: Seconds, beyond a round trip, in which a registered rank must answer or lose its place.
 _STALE_AFTER: Final = 2.0
@@ -48,10 +50,11 @@ class Rendezvous:
     - Every kept connection is attached to the engine, or hears why the mesh failed.
     """
 
-    def __init__(self, attempt: Attempt, name: str, job: str, *, published: bool) -> None:
-        self._attempt, self._engine, self._name, self._job = attempt, attempt.engine, name, job
+    def __init__(self, attempt: Attempt, request: JoinRequest, *, published: bool) -> None:
+        self._attempt, self._engine = attempt, attempt.engine
+        self._name, self._job, self._advice = request.name, request.launch.job, request.advice
         #: What callers must name as their attempt. They know it only if it was published.
-        self._ticket = attempt.identity if published else ""
+        self._identity = attempt.identity if published else ""
         self._entries: dict[int, _Entry] = {}
         #: Connections that outlive the tasks that accepted them, to hear a table or a failure.
         self._kept: dict[_Entry, None] = {}
@@ -60,13 +63,13 @@ class Rendezvous:
         self._disputes = 0
         self._changes = trio.lowlevel.ParkingLot()
 
-    async def serve(self, sockets: Sequence[trio.socket.SocketType]) -> None:
-        """Attach a connection to every other rank, or fail the engine."""
+    async def serve(self, sockets: Sequence[trio.socket.SocketType], own: Address | None) -> None:
+        """Attach every other rank, or with `own` have them dial there; or fail the engine."""
         self._engine.session.overdue = self._timed_out
         try:
             async with trio.open_nursery() as nursery:
                 for sock in sockets:
-                    nursery.start_soon(self._attempt.serve, sock, self._identify, self._admit)
+                    nursery.start_soon(self._attempt.accept, sock, self._identify, self._admit)
                 with trio.move_on_at(self._attempt.deadline) as timeout:
                     await self._until_all_answer()
                     self._check_reach()
@@ -75,7 +78,7 @@ class Rendezvous:
                 entries = [self._keep(self._entries[rank]) for rank in sorted(self._entries)]
                 nursery.cancel_scope.cancel()
             await trio.lowlevel.checkpoint()
-            await self._hand_out_table(entries)
+            await self._hand_out_table(entries, own)
         finally:
             await self._dismiss(list(self._kept))
 
@@ -111,8 +114,7 @@ class Rendezvous:
             if is_own_machine(address.host) and (other := next(afar, None)) is not None:
                 reason = (
                     f"{claimant(entry.claim.hello)} listens at {address}, which rank {other} "
-                    f"cannot reach from another machine: on rank {rank}, pass bind= with an "
-                    "address that other machines can dial"
+                    f"cannot reach from another machine: on rank {rank}, {self._advice}"
                 )
                 return self._engine.fail(HandshakeError(reason))
             diallers[entry.machine] = rank
@@ -122,22 +124,23 @@ class Rendezvous:
         with contextlib.suppress(HungUp):
             await entry.conversation.send(RollCall())
 
-    async def _hand_out_table(self, entries: list[_Entry]) -> None:
+    async def _hand_out_table(self, entries: list[_Entry], own: Address | None) -> None:
         addresses = tuple(entry.claim.address for entry in entries)
-        own, sent = self._attempt.hello(), 0
+        first = () if own is None else ((own.host, own.port),)
+        hello, sent = self._attempt.hello(), 0
         broken: dict[int, HungUp] = {}
         try:
             with trio.move_on_at(self._attempt.deadline + GRACE):
                 for entry in entries:
                     try:
-                        await entry.conversation.send(Table(own, addresses[:sent]))
+                        await entry.conversation.send(Table(hello, first + addresses[:sent]))
                     except HungUp as error:
                         broken[sent + 1] = error
                     sent += 1
         finally:
             # Only now: a failure that the engine found would cut a table short, and after half
             # a message no cause can be told.
-            for rank, entry in enumerate(entries[:sent], start=1):
+            for rank, entry in enumerate([] if own else entries[:sent], start=1):
                 stream, round_trip = entry.conversation.hand_over(), entry.conversation.round_trip
                 self._engine.attach(rank, stream, entry.claim.hello, round_trip)
                 del self._kept[entry]
@@ -154,7 +157,9 @@ class Rendezvous:
                 with trio.move_on_after(GRACE, shield=True):
                     async with trio.open_nursery() as nursery:
                         for entry in entries:
-                            nursery.start_soon(_part, entry.conversation, self._engine.state.causes)
+                            nursery.start_soon(
+                                _tell_failure, entry.conversation, self._engine.state.causes
+                            )
         finally:
             for entry in entries:
                 self._attempt.drop(entry.conversation)
@@ -169,9 +174,8 @@ class Rendezvous:
         return self._attempt.timed_out(absent.difference(left) | silent or left[:1])
 
     async def _identify(self, conversation: Conversation) -> Register:
-        await conversation.answer(self._attempt.secret, self._attempt.tls)
         claim = await conversation.receive()
-        if not isinstance(claim, Register) or claim.hello.attempt != self._ticket:
+        if not isinstance(claim, Register) or claim.hello.attempt != self._identity:
             await conversation.send(TryLater("it serves another mesh, or another attempt"))
             raise Stranger("belongs to another mesh, or another attempt")
         if claim.job and self._job and claim.job != self._job:
@@ -248,7 +252,7 @@ class Rendezvous:
 
 
 @trio.lowlevel.enable_ki_protection
-async def _part(conversation: Conversation, causes: tuple[Cause, ...]) -> None:
+async def _tell_failure(conversation: Conversation, causes: tuple[Cause, ...]) -> None:
     with contextlib.suppress(HungUp):
         await conversation.send(Failure(causes))
     await conversation.wait_for_hang_up()

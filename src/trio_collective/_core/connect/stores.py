@@ -1,6 +1,7 @@
 """One key in a store of torch's, through which rank 0 says where it listens."""
 
 import importlib.util
+import json
 import os
 import threading
 import weakref
@@ -41,17 +42,19 @@ class Invitation:
     address: Address
     #: The name of rank 0's machine.
     host: str
+    #: Empty, except for a process group of torch's that has no secret of its own.
     secret: str = attrs.field(repr=False)
 
     def encode(self) -> str:
-        # 0.1.0 reads the address after the first space, and then can name both versions.
-        return f"{self.identity},{self.secret},{self.host} {self.address}"
+        return json.dumps([self.identity, str(self.address), self.host, self.secret])
 
     @classmethod
-    def decode(cls, value: str) -> "Invitation":
-        words, _, address = value.rpartition(" ")
-        identity, secret, host, *_ = [*words.split(",", 2), "", ""]
-        return cls(identity, parse_address(address, "the address in the store"), host, secret)
+    def decode(cls, value: bytes) -> "Invitation":
+        """Raises `ValueError`."""
+        match json.loads(value):
+            case [str(identity), str(address), str(host), str(secret), *_] if secret.isascii():
+                return cls(identity, parse_address(address, "the store's address"), host, secret)
+        raise ValueError("no invitation")
 
 
 class StoreKey:
@@ -91,10 +94,12 @@ class StoreKey:
 
         value = await self._call(fetch)
         try:
-            return None if value is None else Invitation.decode(value.decode(errors="replace"))
-        except ValueError:
+            return None if value is None else Invitation.decode(value)
+        except (ValueError, RecursionError):
             # Not shown, since it may hold a secret.
-            raise OSError(f"the store's key {self._key} holds no address") from None
+            raise OSError(
+                f"the store's key {self._key} holds no address; every rank needs the same release"
+            ) from None
 
     def close(self) -> None:
         # A store has no close(); its sockets go with the last reference.

@@ -1,0 +1,101 @@
+"""The secret that ranks prove to each other, and the user's key file, which is its last resort."""
+
+import contextlib
+import enum
+import os
+import secrets
+import stat
+import sys
+import tempfile
+from pathlib import Path
+from typing import Final
+
+KEY_FILE: Final = "~/.trio-collective/secret"
+SECRET_VARIABLE: Final = "TRIO_COLLECTIVE_SECRET"
+
+
+class Source(enum.IntEnum):
+    """Where a secret came from. The greeting carries this, so that an error can explain itself."""
+
+    NONE = 0
+    SETTINGS = 1
+    VARIABLE = 2
+    LAUNCHER = 3
+    STORE = 4
+    KEY_FILE = 5
+
+
+_PLACES: Final[dict[int, str]] = {
+    Source.SETTINGS: "Settings.secret",
+    Source.VARIABLE: SECRET_VARIABLE,
+    Source.LAUNCHER: "`trio-collective run`",
+    Source.STORE: "torch's store",
+    Source.KEY_FILE: KEY_FILE,
+}
+
+
+def explain_mismatch(ours: int, theirs: int) -> str:
+    """What to say of a peer whose secret is not this rank's, given the two sources."""
+    our_place, their_place = (_PLACES.get(source, "elsewhere") for source in (ours, theirs))
+    if not theirs:
+        problem = f"has no secret, and this rank has one from {our_place}"
+    elif not ours:
+        problem = f"has a secret from {their_place}, and this rank has none"
+    else:
+        problem = f"has a different secret: from {their_place} there, and from {our_place} here"
+    copy = "copy that file to every machine, or " if ours == theirs == Source.KEY_FILE else ""
+    return f"{problem}; {copy}set {SECRET_VARIABLE} to the same value on every rank"
+
+
+def read_key_file() -> bytes:
+    """Return the user's key, making it first if there is none.
+
+    Raises:
+        OSError: if it cannot be made or read, or if another user could know it.
+    """
+    path = Path(os.path.expanduser(KEY_FILE))
+    try:
+        if not path.is_absolute():
+            raise FileNotFoundError("this user has no home directory")
+        if not path.exists():
+            _make_key_file(path)
+        _check_private(path)
+        if not (key := path.read_bytes()).strip():
+            raise OSError("it is empty; delete it to have a new one made")
+    except OSError as error:
+        raise type(error)(
+            f"no secret is set, and {path} cannot serve as one ({error.strerror or error}): set "
+            f"{SECRET_VARIABLE} to the same random value on every rank"
+        ) from None
+    return key
+
+
+def _make_key_file(path: Path) -> None:
+    """Write a key under another name and link it into place, so that no rank reads half of one.
+
+    Unlike a rename, a link never replaces a file, and it is atomic on NFS too. So when many ranks
+    do this at once, the first link wins and every rank then reads that one.
+    """
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent)  # Its mode is 0600.
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(secrets.token_hex(32).encode() + b"\n")
+            file.flush()
+            os.fsync(descriptor)
+        with contextlib.suppress(FileExistsError):
+            os.link(draft, path)
+    finally:
+        os.unlink(draft)
+
+
+def _check_private(path: Path) -> None:
+    # Windows has no modes. There the file inherits the access list of the user's profile.
+    if sys.platform != "win32":
+        status = path.stat()
+        # Whoever owns the home can run code as its user anyway. That may be someone else when a
+        # home is mounted into a container, or when NFS maps root to another user.
+        if status.st_uid not in (os.geteuid(), path.parents[1].stat().st_uid):
+            raise PermissionError("it belongs to another user")
+        if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+            raise PermissionError("other users have access to it; run `chmod 600` on it")
