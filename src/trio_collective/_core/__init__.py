@@ -18,7 +18,7 @@ from .connect.address import (
     parse_bind,
 )
 from .connect.conversation import Conversation, HungUp, Stranger
-from .connect.culprit import find_culprit, last_error
+from .connect.culprit import FailureNotes
 from .connect.launchers import Placement, placement
 from .connect.listener import (
     Listener,
@@ -29,17 +29,15 @@ from .connect.listener import (
     resolve,
 )
 from .connect.tls import Contexts, load_tls
+from .connect.transition import complete_settings, secret_variables
 from .connect.variables import (
-    NOTES_VARIABLE,
     RANK_VARIABLE,
     RENDEZVOUS_VARIABLE,
     SIZE_VARIABLE,
     TRACE_VARIABLE,
-    complete_settings,
     environment,
-    find_misspellings,
+    launch_variables,
     read_variable,
-    secret_variables,
 )
 from .engine import hooks
 from .engine.handle import MeshHandle
@@ -77,7 +75,6 @@ __all__ = [
     "MAX_NAME",
     "MAX_PORT",
     "MAX_RANKS",
-    "NOTES_VARIABLE",
     "RANK_VARIABLE",
     "RENDEZVOUS_VARIABLE",
     "SIZE_VARIABLE",
@@ -95,6 +92,7 @@ __all__ = [
     "Deadlock",
     "DecodeError",
     "Desync",
+    "FailureNotes",
     "Group",
     "HandshakeError",
     "HungUp",
@@ -131,8 +129,6 @@ __all__ = [
     "complete_settings",
     "depart",
     "environment",
-    "find_culprit",
-    "find_misspellings",
     "guard",
     "hooks",
     "is_cancelled",
@@ -140,7 +136,7 @@ __all__ = [
     "is_loopback",
     "is_wildcard",
     "join_mesh",
-    "last_error",
+    "launch_variables",
     "listen_at",
     "listen_everywhere",
     "load_tls",

@@ -174,7 +174,7 @@ def join_process_group(
         advice="set GLOO_SOCKET_IFNAME to an interface that they can dial",
     )
     connect = _joining(request, find_credentials(settings, Source.STORE), timeout)
-    return _open(index, len(ranks), settings, connect)
+    return _open(index, len(ranks), settings, connect, numbers=ranks, departs=True)
 
 
 def _joining(request: JoinRequest, credentials: Credentials, timeout: float) -> _Connect:
@@ -242,13 +242,16 @@ async def _open(
     launcher: str | None = None,
     *,
     exposed: bool | None = None,
+    numbers: Sequence[int] | None = None,
+    departs: bool = False,
 ) -> AsyncIterator[Mesh]:
     """`exposed` says whether strangers could join. By default only the crate's wire lets them."""
     exposed = not _is_native(settings) if exposed is None else exposed
     check_trust(settings.codec, strangers_can_join=exposed)
-    async with recorded(open_engine(rank, size, settings, connect)) as engine:
+    opening = open_engine(rank, size, settings, connect, numbers=numbers, departs=departs)
+    async with recorded(opening) as engine:
         found = "" if launcher is None else f" (launcher: {launcher})"
-        _logger.info("rank %d of %d is connected%s", rank, size, found)
+        _logger.info("rank %d of %d is connected%s", engine.names.number(rank), size, found)
         yield Mesh(engine, lambda codec: check_trust(codec, strangers_can_join=exposed))
 
 

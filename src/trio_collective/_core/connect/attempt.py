@@ -7,8 +7,9 @@ from collections.abc import Iterable
 import trio
 
 from ..engine.engine import Engine
-from ..errors import ConnectTimeout, TransportError
+from ..errors import ConnectTimeout, TransportError, name_rank
 from ..wire.hello import Hello
+from . import connector
 from .connector import Connector, out_of_descriptors
 from .credentials import Credentials
 
@@ -27,10 +28,16 @@ class Attempt(Connector):
         self.on_dispute, self.on_os_error = engine.fail, self.fail_for
 
     def hello(self) -> Hello:
-        engine, settings = self.engine, self.engine.settings
-        host, pid = engine.places[engine.rank]
-        limits = (settings.window, settings.max_payload)
-        return Hello(engine.rank, engine.size, self.identity, host, pid, *limits, engine.features)
+        return self.engine.hello(self.identity)
+
+    def name(self, rank: int) -> str:
+        """A rank as messages call it. A group of torch's goes by global ranks."""
+        return f"rank {self.engine.names.number(rank)}"
+
+    def claimant(self, hello: Hello) -> str:
+        """The sender of a hello, with its host and process id."""
+        number = self.engine.names.number(hello.rank)
+        return name_rank(number, {number: (hello.host, hello.pid)} if hello.host else {})
 
     def timed_out(self, missing: Iterable[int]) -> ConnectTimeout:
         return ConnectTimeout(tuple(sorted(missing)), tuple(dict.fromkeys(self.notes.values())))
@@ -41,10 +48,14 @@ class Attempt(Connector):
             # Not the resource module, since importing it would take a descriptor.
             limit = os.sysconf("SC_OPEN_MAX")
             reason = (
-                f"rank {self.engine.rank} ran out of file descriptors ({reason}): the limit, "
-                f"RLIMIT_NOFILE, is {limit}, and a mesh of {self.engine.size} needs one for each "
-                "rank; raise it with `ulimit -n`"
+                f"{self.name(self.engine.rank)} ran out of file descriptors ({reason}): the "
+                f"limit, RLIMIT_NOFILE, is {limit}, and a mesh of {self.engine.size} needs one for "
+                "each rank; raise it with `ulimit -n`"
             )
         cause = TransportError(reason)
         cause.__cause__ = error
         self.engine.fail(cause)
+
+
+# The table of limits in the docs is checked against these.
+HANDSHAKE_TIME, SPARE_HANDSHAKES = connector.HANDSHAKE_TIME, connector.SPARE_HANDSHAKES

@@ -9,7 +9,6 @@ import ssl
 from collections.abc import Iterator
 from typing import Final
 
-import attrs
 import trio
 
 from ..errors import HandshakeError
@@ -224,7 +223,7 @@ class Conversation:
             await self.write(hello.proof(secret, b"dial", ours, theirs))
             answer = await self.read(hello.PROOF_SIZE)
             if not hmac.compare_digest(answer, hello.proof(secret, b"accept", ours, theirs)):
-                problem = explain_mismatch(attrs.astuple(ours)[1], attrs.astuple(theirs)[1])
+                problem = explain_mismatch(ours.secret_source, theirs.secret_source)
         # A secret from a store may be an earlier attempt's, which rank 0 is about to replace.
         if problem is not None and source is Source.STORE and theirs.version == ours.version:
             raise HungUp(f"it {problem}")
@@ -270,12 +269,12 @@ class Conversation:
         ours, theirs = _greeting(secret, source), await self._read_greeting(magic)
         await self.write(ours.encode())
         if problem := _disagreement(ours, theirs):
-            raise self._refusal(secret or attrs.astuple(theirs)[1], problem)
+            raise self._refusal(secret or theirs.secret_source, problem)
         if secret is not None:
             claim = await self.read(hello.PROOF_SIZE)
             if not hmac.compare_digest(claim, hello.proof(secret, b"dial", theirs, ours)):
                 await self.write(hello.REFUSAL)
-                raise Stranger(explain_mismatch(attrs.astuple(ours)[1], attrs.astuple(theirs)[1]))
+                raise Stranger(explain_mismatch(ours.secret_source, theirs.secret_source))
             await self.write(hello.proof(secret, b"accept", theirs, ours))
 
     async def read_ts_claim(self) -> tuple[int, int]:
@@ -364,6 +363,6 @@ def _disagreement(ours: Greeting, theirs: Greeting) -> str | None:
             f"speaks version {theirs.version} of the native wire, and this rank version "
             f"{ours.version}; install the same release on every rank"
         )
-    if bool(attrs.astuple(theirs)[1]) != bool(attrs.astuple(ours)[1]):
-        return explain_mismatch(attrs.astuple(ours)[1], attrs.astuple(theirs)[1])
+    if bool(theirs.secret_source) != bool(ours.secret_source):
+        return explain_mismatch(ours.secret_source, theirs.secret_source)
     return None

@@ -9,7 +9,7 @@ from typing import NoReturn
 import trio
 
 from ..engine.session import GRACE
-from ..errors import HandshakeError, name_rank
+from ..errors import HandshakeError
 from ..links.base import diagnose
 from ..settings import Wire
 from ..wire import ts
@@ -22,12 +22,9 @@ from .connector import no_introduction
 from .conversation import Conversation, HungUp, Stranger
 
 
-def claimant(hello: Hello) -> str:
-    return name_rank(hello.rank, {hello.rank: (hello.host, hello.pid)} if hello.host else {})
-
-
-def dispute(own: Hello, caller: Hello, earlier: Hello | None) -> str | None:
+def dispute(attempt: Attempt, caller: Hello, earlier: Hello | None) -> str | None:
     """What is wrong with a caller's claim, given any earlier claim to the same rank."""
+    own, claimant = attempt.hello(), attempt.claimant
     if caller.size != own.size:
         return (
             f"{claimant(caller)} says that the mesh has {caller.size} ranks, "
@@ -148,7 +145,7 @@ class Forming:
 
     @trio.lowlevel.enable_ki_protection
     async def _dial(self, rank: int, address: Address) -> None:
-        attempt, who = self._attempt, f"rank {rank}"
+        attempt, who = self._attempt, self._attempt.name(rank)
 
         async def talk(conversation: Conversation, _: None) -> None:
             await self._introduce(conversation, rank)
@@ -191,7 +188,8 @@ class Forming:
             if answer.rank not in engine.peers and 0 <= answer.rank < engine.rank:
                 engine.attach(answer.rank, conversation.hand_over(), answer)
             raise HandshakeError(
-                f"rank {engine.rank} expected {conversation.where}, but found {claimant(answer)}; "
+                f"{self._attempt.name(engine.rank)} expected {conversation.where}, but found "
+                f"{self._attempt.claimant(answer)}; "
                 "every rank needs the same addresses, in rank order"
             )
         self._attempt.note(conversation.where, None)
@@ -211,10 +209,11 @@ class Forming:
     async def _admit(
         self, conversation: Conversation, caller: Hello, expected: int | None = None
     ) -> None:
-        own = self._attempt.hello()
-        problem = dispute(own, caller, self._claims.get(caller.rank))
+        attempt, own = self._attempt, self._attempt.hello()
+        problem = dispute(attempt, caller, self._claims.get(caller.rank))
         if problem is None and expected not in (None, caller.rank):
-            problem = f"rank {own.rank}'s stream to rank {expected} leads to {claimant(caller)}"
+            problem = f"rank {own.rank}'s stream to rank {expected} leads to "
+            problem += attempt.claimant(caller)
         if problem is not None:
             if not self._native:
                 raise HandshakeError(problem)

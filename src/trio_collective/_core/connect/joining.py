@@ -74,6 +74,7 @@ class _Role:
 
     def __init__(self, attempt: Attempt, request: JoinRequest) -> None:
         self._attempt, self._engine = attempt, attempt.engine
+        self._leader = attempt.name(0)
         self._request, self._launch = request, request.launch
         self._sockets: Sockets = []
         self._may_span_hosts = request.launch.may_span_hosts
@@ -185,7 +186,7 @@ class _Leader(_Role):
             try:
                 targets = await resolve(address)
             except socket.gaierror as error:
-                self._attempt.note(address, f"rank 0 itself cannot look up {address}: {error}")
+                self._attempt.note(address, f"{self._leader} cannot look up {address}: {error}")
                 await trio.sleep(next(retries))
             else:
                 self._attempt.note(address, None)
@@ -241,7 +242,7 @@ class _Leader(_Role):
             self._listen_by_name(host) if key.address is None else self._listen_by(key)
         )
         if is_own_machine(address.host):
-            attempt.note("loopback", f"rank 0 listens at {address}, for its own machine only")
+            attempt.note("loopback", f"{self._leader} listens at {address}, on loopback only")
         if self._shares_secret():
             self._use_secret(secret := secrets.token_hex(32))
         for tries in itertools.count():
@@ -317,13 +318,13 @@ class _Follower(_Role):
         except OSError as error:
             attempt.note("store", str(error))
             return None
-        attempt.note("store", None if invitation else "rank 0 has published no address")
+        attempt.note("store", None if invitation else f"{self._leader} has published no address")
         if invitation is None:
             return None
         attempt.identity = invitation.identity
         if self._shares_secret():
             if not invitation.secret:
-                attempt.note("store", "rank 0 has a secret or TLS of its own, unlike this rank")
+                attempt.note("store", f"{self._leader} has a secret or TLS set, unlike this rank")
                 return None
             self._use_secret(invitation.secret)
         # Rank 0 has made this judgement for its machine, and listens everywhere if in doubt.
@@ -338,8 +339,9 @@ class _Follower(_Role):
         if not is_own_machine(invitation.address.host) or invitation.host in ("", here):
             return
         problem = (
-            f"rank 0 listens at {invitation.address} on {invitation.host}, which rank "
-            f"{self._engine.rank} cannot reach from {here}: on rank 0, {self._request.advice}"
+            f"{self._leader} listens at {invitation.address} on {invitation.host}, which "
+            f"{self._attempt.name(self._engine.rank)} cannot reach from {here}: on "
+            f"{self._leader}, {self._request.advice}"
         )
         self._attempt.note("store", problem)
         if self._out_of_reach is None or self._out_of_reach[0] != invitation:
@@ -353,7 +355,7 @@ class _Follower(_Role):
         own = await self._listen_near(here, everywhere=self._known_otherwise(rendezvous.host, here))
         name, job, wire = self._request.name, self._launch.job, engine.settings.wire.name
         await conversation.send(Register(attempt.hello(), name, job, wire, (own.host, own.port)))
-        attempt.note(_WHO, f"{conversation.where} answers, and rank 0's log names who is missing")
+        attempt.note(_WHO, f"{conversation.where} answers, and its log names who is missing")
         try:
             while isinstance(answer := await conversation.receive(), RollCall):
                 # If rank 0 has gone, what it said last is still to be read.

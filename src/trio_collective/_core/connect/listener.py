@@ -10,8 +10,7 @@ from typing import Any, Final, Self
 import trio
 
 from ..._checks import as_int
-from ..links.fork import close_in_children
-from ..links.kernel import is_kernel_socket
+from ..links.streams import protect_socket
 from .address import MAX_PORT, Address, Bind, parse_bind
 
 Sockets = list[trio.socket.SocketType]
@@ -43,10 +42,7 @@ def _needing_tcp() -> Iterator[None]:
 def new_socket(family: int, kind: int = socket.SOCK_STREAM) -> trio.socket.SocketType:
     with _needing_tcp():
         sock = trio.socket.socket(family, kind)
-    if is_kernel_socket(sock):
-        close_in_children(sock)
-    # Where a write cannot ask for no SIGPIPE, as on macOS, its socket can.
-    _try_option(sock, "SOL_SOCKET", "SO_NOSIGPIPE", 1)
+    protect_socket(sock)
     return sock
 
 

@@ -12,7 +12,6 @@ from typing import Final
 import attrs
 import trio
 
-from ..._text import name_ranks
 from ..engine.session import GRACE
 from ..errors import ConnectTimeout, HandshakeError
 from ..links.base import diagnose
@@ -22,7 +21,7 @@ from ..wire.limits import WireError
 from .address import Address, is_own_machine
 from .attempt import Attempt
 from .conversation import Conversation, HungUp, Stranger
-from .forming import claimant, dialable, dispute, refuse
+from .forming import dialable, dispute, refuse
 from .request import JoinRequest
 
 #: Seconds, beyond a round trip, in which a registered rank must answer or lose its place.
@@ -112,9 +111,10 @@ class Rendezvous:
             address = dialable(*entry.claim.address)
             afar = (other for machine, other in diallers.items() if machine != entry.machine)
             if is_own_machine(address.host) and (other := next(afar, None)) is not None:
+                name, claimant = self._attempt.name, self._attempt.claimant(entry.claim.hello)
                 reason = (
-                    f"{claimant(entry.claim.hello)} listens at {address}, which rank {other} "
-                    f"cannot reach from another machine: on rank {rank}, {self._advice}"
+                    f"{claimant} listens at {address}, which {name(other)} cannot reach from "
+                    f"another machine: on {name(rank)}, {self._advice}"
                 )
                 return self._engine.fail(HandshakeError(reason))
             diallers[entry.machine] = rank
@@ -169,7 +169,7 @@ class Rendezvous:
         silent = {rank for rank, entry in self._entries.items() if entry.unanswered}
         # Those who came and left have most likely run out of time waiting for an earlier absence.
         left = list(self._left)
-        note = f"{name_ranks(sorted(left))} registered, then left"
+        note = f"{self._engine.names.several(sorted(left))} registered, then left"
         self._attempt.note("left", note if left else None)
         return self._attempt.timed_out(absent.difference(left) | silent or left[:1])
 
@@ -189,20 +189,20 @@ class Rendezvous:
         return claim
 
     async def _admit(self, conversation: Conversation, claim: Register) -> None:
-        own, rank, wire = self._attempt.hello(), claim.hello.rank, self._engine.settings.wire
+        attempt, rank, wire = self._attempt, claim.hello.rank, self._engine.settings.wire
         here, there = conversation.hosts()
         machine = "" if there == here or is_own_machine(there) else there
         entry = _Entry(conversation, claim, machine)
         if claim.wire != wire.name:
-            reason = f"{claimant(claim.hello)} speaks Wire.{claim.wire}, and rank 0 {wire}"
-            await refuse(conversation, reason)
+            speaks = f"speaks Wire.{claim.wire}, and {attempt.name(0)} {wire}"
+            await refuse(conversation, f"{attempt.claimant(claim.hello)} {speaks}")
         self._disputes += 1
         try:
-            if problem := dispute(own, claim.hello, None):
+            if problem := dispute(attempt, claim.hello, None):
                 await refuse(conversation, problem)
             while earlier := self._entries.get(rank):
                 if await self._is_alive(earlier):
-                    problem = dispute(own, claim.hello, earlier.claim.hello)
+                    problem = dispute(attempt, claim.hello, earlier.claim.hello)
                     await refuse(conversation, str(problem))
                 self._remove(earlier)
         except HandshakeError as error:

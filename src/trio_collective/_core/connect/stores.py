@@ -2,7 +2,7 @@
 
 import importlib.util
 import json
-import os
+import socket
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
@@ -152,10 +152,11 @@ class MasterKey(StoreKey):
             make = await _in_thread(_import_tcp_store, what)
             try:
                 await listen(sockets)
-                descriptor = sockets.pop(0).detach()
+                handed = socket.socket(fileno=sockets.pop(0).detach())
             finally:
                 close_all(sockets)
-            os.set_blocking(descriptor, True)
+            handed.setblocking(True)
+            descriptor = handed.detach()
             # As torch's own is made, so that `init_process_group` in another thread can share it.
             options = {"is_master": True, "multi_tenant": True, "master_listen_fd": descriptor}
             # Not abandoned, or the port could still be taken when the caller tries again.
