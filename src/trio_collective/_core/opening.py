@@ -5,6 +5,7 @@ import math
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing
+from typing import Any
 
 import attrs
 import trio
@@ -242,17 +243,15 @@ async def _open(
     launcher: str | None = None,
     *,
     exposed: bool | None = None,
-    numbers: Sequence[int] | None = None,
-    departs: bool = False,
+    **engine_options: Any,
 ) -> AsyncIterator[Mesh]:
     """`exposed` says whether strangers could join. By default only the crate's wire lets them."""
     exposed = not _is_native(settings) if exposed is None else exposed
     check_trust(settings.codec, strangers_can_join=exposed)
-    opening = open_engine(rank, size, settings, connect, numbers=numbers, departs=departs)
-    async with recorded(opening) as engine:
+    async with recorded(open_engine(rank, size, settings, connect, **engine_options)) as engine:
         found = "" if launcher is None else f" (launcher: {launcher})"
         _logger.info("rank %d of %d is connected%s", engine.names.number(rank), size, found)
-        yield Mesh(engine, lambda codec: check_trust(codec, strangers_can_join=exposed))
+        yield Mesh(engine, strangers_can_join=exposed)
 
 
 def _find_credentials(settings: Settings, size: int) -> Credentials:
