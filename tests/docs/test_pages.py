@@ -9,7 +9,12 @@ from .manual import find_examples, run_example
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = [example for page in PAGES for example in find_examples(page.name, page.read_text())]
+EXAMPLES = [
+    example
+    for page in PAGES
+    if page.name != "tutorial.md"  # Its programs need each other, so it has a test of its own.
+    for example in find_examples(page.name, page.read_text())
+]
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
