@@ -1,4 +1,5 @@
 import errno
+import os
 import sys
 import traceback
 
@@ -15,7 +16,7 @@ from trio_collective import (
     causes,
     join_mesh,
 )
-from trio_collective.testing import FakeNetwork, Outcome, open_cluster, simulated
+from trio_collective.testing import FakeNetwork, Outcome, open_cluster, run_ranks, simulated
 
 from .hosts import fails_with, point_name
 
@@ -287,3 +288,35 @@ async def test_misuse():
         assert [outcome.rank for outcome in await cluster.outcomes()] == [1]
     with pytest.raises(trio.ClosedResourceError):
         cluster.restart(1)
+
+
+async def test_a_directory_outlasts_restarts_and_goes_with_the_block():
+    async def count_starts(rank):
+        with open(cluster.directory(rank) / "starts", "a") as file:  # noqa: ASYNC230
+            file.write("x")
+
+    async with open_cluster(2) as cluster:
+        for rank in 0, 1:
+            cluster.start(count_starts, rank, ranks=[rank])
+        await cluster.outcomes()
+        cluster.restart(1)
+        await cluster.outcomes()
+        folders = [cluster.directory(rank) for rank in (0, 1)]
+        assert [(folder / "starts").read_text() for folder in folders] == ["x", "xx"]
+    assert not any(folder.exists() for folder in folders)
+
+
+async def test_the_fake_network_makes_no_key_in_the_home(tmp_path, monkeypatch):
+    async def greet(mesh):
+        await mesh.world.barrier()
+
+    async def join(rank):
+        async with join_mesh("rank0:5000", rank=rank, size=2) as mesh:
+            await greet(mesh)
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    await run_ranks(2, greet)
+    async with open_cluster(1) as cluster:
+        cluster.start(join, 0)
+        await join(1)
+    assert os.listdir(tmp_path) == []

@@ -29,16 +29,8 @@ from .connect.listener import (
     resolve,
 )
 from .connect.tls import Contexts, load_tls
-from .connect.transition import complete_settings, secret_variables
-from .connect.variables import (
-    RANK_VARIABLE,
-    RENDEZVOUS_VARIABLE,
-    SIZE_VARIABLE,
-    TRACE_VARIABLE,
-    environment,
-    launch_variables,
-    read_variable,
-)
+from .connect.transition import complete_settings
+from .connect.variables import environment, launch_variables
 from .engine import hooks
 from .engine.handle import MeshHandle
 from .engine.interrupts import protected_context
@@ -75,11 +67,7 @@ __all__ = [
     "MAX_NAME",
     "MAX_PORT",
     "MAX_RANKS",
-    "RANK_VARIABLE",
-    "RENDEZVOUS_VARIABLE",
-    "SIZE_VARIABLE",
     "TLS",
-    "TRACE_VARIABLE",
     "Abandoned",
     "Address",
     "Bind",
@@ -149,11 +137,9 @@ __all__ = [
     "placement",
     "protected_context",
     "raise_unchanged",
-    "read_variable",
     "records",
     "require_trio",
     "resolve",
-    "secret_variables",
     "situate",
     "spell",
     "without",

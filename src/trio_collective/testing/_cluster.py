@@ -12,15 +12,6 @@ import attrs
 import trio
 
 from .._checks import as_int, as_seconds
-from .._core import (
-    RANK_VARIABLE,
-    RENDEZVOUS_VARIABLE,
-    SIZE_VARIABLE,
-    TRACE_VARIABLE,
-    environment,
-    read_variable,
-    secret_variables,
-)
 from .._replica.disk import disk_runner
 from .._text import printable
 from ._detector import add_note
@@ -29,11 +20,10 @@ from ._disturbing import Disturber
 from ._hooks import running_as
 from ._network import FakeNetwork
 from ._ranks import Incarnation, RankSet, failure_to_raise, open_ranks
+from ._variables import become_rank
 
 Args = TypeVarTuple("Args")
 
-# Fixed, so that a replay sends the same bytes. It guards nothing but a fake network.
-_SECRET = "0123456789abcdef" * 4
 # Below the ephemeral ports, so that no other socket is given it.
 _SERVICE_PORT = 29400
 
@@ -240,14 +230,7 @@ class Cluster:
 
     async def _launch(self, rank: int, main: Callable[[], Awaitable[object]]) -> object:
         __tracebackhide__ = True
-        own = {
-            RANK_VARIABLE: str(rank),
-            SIZE_VARIABLE: str(self._size),
-            RENDEZVOUS_VARIABLE: self._rendezvous,
-            TRACE_VARIABLE: read_variable(TRACE_VARIABLE) or "",
-        }
-        environment.set(own)  # First, so that a secret in the test's shell is not seen.
-        own |= secret_variables(_SECRET)
+        become_rank(rank, self._size, self._rendezvous)
         disk_runner.set(self._disks.run)
         return await main()
 

@@ -16,6 +16,7 @@ from ._hooks import current_process
 from ._network import FakeNetwork, attach
 from ._signals import RankSignals, rank_signals, signals_intercepted
 from ._tasks import waiting_lines
+from ._variables import own_variables
 
 
 @attrs.define(eq=False)
@@ -216,7 +217,7 @@ async def open_ranks(size: int, network: FakeNetwork | None) -> AsyncIterator[Ra
     failure: BaseException | None = None
     async with attach(network) as fabric, trio.open_nursery() as nursery:
         ranks = RankSet(size, network, fabric, nursery)
-        with watching(ranks.watch), signals_intercepted(), ranks.daemons:
+        with watching(ranks.watch), own_variables(), signals_intercepted(), ranks.daemons:
             try:
                 with ranks.watch.scope:
                     yield ranks
