@@ -10,19 +10,17 @@ import argparse
 import asyncio
 import contextlib
 import importlib.util
-import json
-import mmap
+import multiprocessing.connection
 import os
 import pickle
 import statistics
+import sys
+import tempfile
 import threading
 import time
-from pathlib import Path
 
-import trio_collective.asyncio
 from trio_collective import Reduce, blocking
-
-from .contenders import our_launcher, run_module
+from trio_collective import asyncio as for_asyncio
 
 REQUESTS = [{"id": f"request-{n}", "tokens": list(range(32))} for n in range(4)]
 ROUNDS = 5
@@ -90,15 +88,13 @@ class ThroughTorch:
 class StartingLine:
     """Lets the ranks start together, without a call that would favour one interface."""
 
-    def __init__(self, path, rank, size):
-        with open(path, "a+b") as file:
-            file.truncate(8 * size)
-            self._counts = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
-        self._rank, self._crowded = rank, size > len(os.sched_getaffinity(0))
+    def __init__(self, counts, rank):
+        self._counts, self._rank = counts, rank
+        self._crowded = len(counts) > len(os.sched_getaffinity(0))
 
     def wait(self):
         count = self._counts[self._rank] = self._counts[self._rank] + 1
-        while min(self._counts) < count:
+        while min(self._counts[:]) < count:
             if self._crowded:
                 os.sched_yield()
 
@@ -157,28 +153,39 @@ async def measure(interfaces, line, size, works):
     return samples
 
 
-async def rank(works, result_file):
-    index, size = trio_collective.placement().rank, trio_collective.placement().size
-    interfaces = {}
+def open_with(module, listener, rank, ports, line):
+    """Open a mesh, whose ranks find each other through a shared array."""
+    line.wait()
+    ports[rank] = listener.port
+    line.wait()
+    return module.open_mesh(rank, listener, [f"127.0.0.1:{port}" for port in ports])
+
+
+async def measure_all(rank, counts, ports, store, works):
+    size, line, interfaces = len(counts), StartingLine(counts, rank), {}
     async with contextlib.AsyncExitStack() as stack:
         if importlib.util.find_spec("torch"):
             import torch
 
             importlib.import_module("trio_collective.torch")
             torch.set_num_threads(1)
-            dist, store = torch.distributed, f"file://{result_file}.store"
-            dist.init_process_group("gloo", store, rank=index, world_size=size)
+            dist = torch.distributed
+            dist.init_process_group("gloo", store, rank=rank, world_size=size)
             stack.callback(dist.destroy_process_group)
             interfaces["gloo"] = ThroughTorch(torch, dist.group.WORLD)
             interfaces["torch"] = ThroughTorch(torch, dist.new_group(backend="trio"))
-        mesh = stack.enter_context(blocking.join_mesh())
-        listener = await trio_collective.asyncio.Listener.bind("127.0.0.1")
-        addresses = mesh.world.all_gather_object(listener.address)
-        opening = trio_collective.asyncio.open_mesh(index, listener, addresses)
+        listener = blocking.Listener.bind("127.0.0.1")
+        mesh = stack.enter_context(open_with(blocking, listener, rank, ports, line))
+        listener = await for_asyncio.Listener.bind("127.0.0.1")
+        opening = open_with(for_asyncio, listener, rank, ports, line)
         interfaces["blocking"] = Ours(mesh)
         interfaces["asyncio"] = OursAwaited(await stack.enter_async_context(opening))
-        line = StartingLine(f"{result_file}.line", index, size)
         return mesh.world.gather_object(await measure(interfaces, line, size, works))
+
+
+def run_rank(*arguments):
+    if everyones := asyncio.run(measure_all(*arguments)):
+        report(everyones)
 
 
 def report(everyones):
@@ -207,16 +214,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2, help="best, no more than there are cores")
     parser.add_argument("--only", nargs="+", choices=choices, default=list(choices))
-    parser.add_argument("--result", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.result:
-        works = [choices[name] for name in arguments.only]
-        if everyones := asyncio.run(rank(works, arguments.result)):
-            Path(arguments.result).write_text(json.dumps(everyones))
-        return
-    options = ["--only", *arguments.only, "--result"]
-    launcher, environment = our_launcher(arguments.ranks), {"GLOO_SOCKET_IFNAME": "lo"}
-    report(run_module(launcher, "engine_step", *options, environment=environment))
+    works, size = [choices[name] for name in arguments.only], arguments.ranks
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder:
+        shared = context.RawArray("q", size), context.RawArray("q", size), f"file://{folder}/store"
+        ranks = [
+            context.Process(target=run_rank, args=(rank, *shared, works), daemon=True)
+            for rank in range(size)
+        ]
+        for process in ranks:
+            process.start()
+        # If one rank fails, the others would spin at the starting line for ever.
+        while running := [process.sentinel for process in ranks if process.exitcode is None]:
+            multiprocessing.connection.wait(running)
+            if any(process.exitcode for process in ranks):
+                sys.exit("a rank has failed")
 
 
 if __name__ == "__main__":

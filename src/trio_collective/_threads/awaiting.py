@@ -97,8 +97,7 @@ async def run_job(driver: Driver, job: Job) -> Any:
     deadline = math.inf if job.result_is_ready else perf_counter() + _SECONDS_IN_PLACE
     try:
         try:
-            gil.awaited.add(job)
-            gil.shorten()
+            gil.begin_wait(job)
             paused = driver.start(job, _TURNS_IN_PLACE)
             thread.wake()
             if not block.ended:

@@ -185,8 +185,7 @@ class Driver:
             raise self.block.refusal()
         refuse_trio_thread()
         try:
-            gil.awaited.add(job)
-            gil.shorten()
+            gil.begin_wait(job)
             self.thread.wake()
             return reply.wait(deadline)
         finally:

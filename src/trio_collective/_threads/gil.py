@@ -1,62 +1,87 @@
-"""Shortens the interpreter's switch interval while a call that someone waits for is moving.
+"""Shortens the interpreter's switch interval while a call has to compete with a busy thread.
 
 A call gives up the GIL at every system call and every change of thread. If another Python thread
 is busy, getting the GIL back takes a whole switch interval each time, 5 ms by default, and a call
-of 50 microseconds takes 20 ms. So a caller shortens the interval as it begins to wait, and restores
-it before it returns. The trio thread restores it sooner if nothing has happened for a moment, and
-shortens it again when something arrives.
+of 50 microseconds takes 20 ms. A short interval cures that, but it is not free: every change of
+thread then sets a short timer, which on a virtual machine doubles the cost of a small call.
+
+So the interval is left alone until the trio thread finds that it was kept waiting for about that
+long. For a while after that, each caller shortens the interval as it begins to wait, and restores
+it before it returns. The trio thread restores it sooner if the call goes idle, and shortens it
+again when something arrives.
 
 There is no lock here, because a signal handler may make a call in the middle of any of these
 functions. Losing a race only costs some caller one long interval.
 """
 
+import math
 import sys
 from time import perf_counter
 from typing import Final
 
-#: Seconds without progress after which a call counts as idle.
-_IDLE_AFTER: Final = 2e-3
-#: Python keeps whole microseconds and rounds down, so a value would shrink on its way back.
-_ROUNDING: Final = 0.5e-6
 #: As `sys.getswitchinterval` reports it. The number is odd so that no program's own is equal.
 _SHORT: Final = 1e-6 * 23
+#: Python keeps whole microseconds and rounds down, so a value would shrink on its way back.
+_ROUNDING: Final = 0.5e-6
+#: Seconds without progress after which a call counts as idle.
+_IDLE_AFTER: Final = 2e-3
+#: Seconds for which a busy thread is taken to stay busy. Finding it again costs one long interval.
+_BUSY_FOR: Final = 2.0
 
 #: The jobs that a thread or an asyncio task is waiting for.
 awaited: Final[set[object]] = set()
 _programs_own = _SHORT
-_idle_at = 0.0
+_busy_until = _idle_at = 0.0
+#: Since when the trio thread has had work to do.
+_due_since = math.inf
 
 
-def shorten() -> None:
-    global _programs_own
-    note_progress()
-    interval = sys.getswitchinterval()
-    if interval > _SHORT:
-        _programs_own = interval
-        sys.setswitchinterval(_SHORT + _ROUNDING)
+def begin_wait(job: object) -> None:
+    """The caller must then discard `job` from `awaited`, and call `restore`."""
+    global _due_since
+    awaited.add(job)
+    _due_since = now = perf_counter()
+    if now < _busy_until:
+        _shorten(now)
 
 
 def restore() -> None:
-    # Any other value is one that the program has set meanwhile.
+    # Any other value is the program's own.
     if sys.getswitchinterval() == _SHORT:
         sys.setswitchinterval(_programs_own + _ROUNDING)
 
 
-def note_progress() -> None:
-    global _idle_at
-    _idle_at = perf_counter() + _IDLE_AFTER
-
-
-def shorten_if_awaited() -> None:
-    if awaited:
-        shorten()
+def note_turn(*, was_woken: bool) -> None:
+    """The trio thread has the GIL again. If it `was_woken` from a sleep, something has arrived."""
+    global _due_since, _busy_until
+    now, interval = perf_counter(), sys.getswitchinterval()
+    waited, _due_since = now - _due_since, now
+    if interval == _SHORT:
+        is_moving = was_woken or waited >= 0  # The end of a sleep is no progress in itself.
+    elif awaited and waited > 0.8 * interval:
+        is_moving, _busy_until = True, now + _BUSY_FOR
+    else:
+        is_moving = was_woken and now < _busy_until
+    if is_moving and awaited:
+        _shorten(now)
         if not awaited:
             restore()  # The last caller left in between, and may have restored it too early.
 
 
-def limit_sleep(deadline: float) -> float:
-    """When the trio thread must wake, if it sleeps now, so that no idle call keeps it short."""
+def before_sleep(deadline: float) -> float:
+    """Return when the trio thread must wake at the latest, if no idle call is to keep it short."""
+    global _due_since
+    _due_since = math.inf
     if sys.getswitchinterval() == _SHORT and perf_counter() < _idle_at:
         return min(deadline, _idle_at)
     restore()
     return deadline
+
+
+def _shorten(now: float) -> None:
+    global _programs_own, _idle_at
+    _idle_at = now + _IDLE_AFTER
+    interval = sys.getswitchinterval()
+    if interval > _SHORT:
+        _programs_own = interval
+        sys.setswitchinterval(_SHORT + _ROUNDING)

@@ -150,6 +150,7 @@ class TrioThread(trio.abc.Clock, trio.abc.Instrument):
             except queue.Empty:
                 pass
         self._lingering = False
+        gil.note_turn(was_woken=False)
         self._run_posted()
 
     def _run_posted(self) -> None:
@@ -172,17 +173,14 @@ class TrioThread(trio.abc.Clock, trio.abc.Instrument):
         """No task can run, so the event loop is about to sleep."""
         # First, so that a caller either sees this flag or has its post seen below.
         self._asleep = True
-        self._sleep_ends = 0.0 if self.posted else gil.limit_sleep(deadline)
+        self._sleep_ends = 0.0 if self.posted else gil.before_sleep(deadline)
         while self._awaiting_turn:
             self._awaiting_turn.popitem()[0].settle()
         return self._sleep_ends - perf_counter()
 
     def after_io_wait(self, timeout: float) -> None:
         """A turn of the event loop begins."""
-        if not self._asleep:
-            gil.note_progress()
-        elif perf_counter() < self._sleep_ends:
-            gil.shorten_if_awaited()
+        gil.note_turn(was_woken=self._asleep and perf_counter() < self._sleep_ends)
         self._asleep = False
         self._turn += 1
         if self._awaiting_turn:
