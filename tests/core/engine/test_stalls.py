@@ -7,9 +7,11 @@ import pytest
 import trio
 
 from trio_collective import Abandoned, Reduce, Settings
+from trio_collective._core.links.shared import moving
 
 from ..transports import EVERY, Fake, KiB, cause, leaves
 
+RINGS_OR_SOCKET = "shared memory" if moving.RINGS else "unix socket"
 SOON = Settings(stall_warning=10)
 
 
@@ -224,7 +226,7 @@ def test_statistics_show_the_call_in_progress():
         async with trio.open_nursery() as nursery:
             nursery.start_soon(mesh.world.barrier)
             await trio.sleep(1)
-            return [call.kind for call in mesh.statistics().waiting_in]
+            return [wait.call.kind for wait in mesh.statistics().waits]
 
     assert Fake().run(2, body) == [["barrier"], []]
 
@@ -272,7 +274,7 @@ def test_statistics_count_the_wait_in_progress(virtual):
 
 @pytest.mark.parametrize(
     ("name", "link"),
-    [("memory", "stream"), ("tcp", "tcp"), ("rings", "shared memory"), ("unix", "shared memory")],
+    [("memory", "stream"), ("tcp", "tcp"), ("rings", RINGS_OR_SOCKET), ("unix", "unix socket")],
 )
 def test_statistics_name_each_peers_link(name, link):
     async def body(mesh):

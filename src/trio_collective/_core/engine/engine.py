@@ -1,6 +1,6 @@
 """The parts of one mesh, wired together. The connecting code and the API each hold this object."""
 
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 import trio
 
@@ -82,9 +82,6 @@ class Engine:
         self.fail(*(retell(cause, sender, self.peers, self.waits) for cause in causes))
 
     # For calls
-
-    def on_one_host(self, ranks: Collection[int]) -> bool:
-        return self.linker.on_one_host(ranks)
 
     def poller_for(self, ranks: Iterable[int]) -> Poller | None:
         links = {rank: self.peers[rank].link for rank in ranks if rank != self.rank}

@@ -48,7 +48,7 @@ class MailEnd:
         self._own, self._route, self._channels = own, own.route, {c.rank: c for c in channels}
         self._state, self._waits, self._poller = state, waits, poller
         self._inboxes = sorted([own, *channels], key=lambda inbox: inbox.rank)
-        self._frame = wire.framer(own.route.key, b"")
+        self._wire = wire
         self._tags = {kind: Tag(kind, own.route.name, 0) for kind in (MAIL_SEND, MAIL_RECEIVE)}
         # Sources take turns, so that a busy one cannot starve the others.
         self._next = 0
@@ -61,9 +61,10 @@ class MailEnd:
         if (channel := self._channels.get(to)) is None:
             await self._send_to_self(payload)
         else:
-            size = len(payload)
-            frame = self._frame(0, payload) if size <= SMALL else b""
-            sent = channel.send_frame(frame, size, size + OVERHEAD) if frame else 0
+            size, frame, sent = len(payload), b"", 0
+            if size <= SMALL:
+                frame = self._wire.head(self._route.key, b"", 0, size, size) + payload
+                sent = channel.send_frame(frame, size, size + OVERHEAD)
             if not 0 < sent == len(frame):
                 await self._send_parcel(payload, channel, frame[sent:] if sent else b"")
         self._route.calls += 1

@@ -118,7 +118,7 @@ class State:
         if not self.decided.is_set():
             self._move(Phase.FAILED, *causes)
 
-    def abandon(self, cause: Abandoned, *, relayed: bool = False) -> None:
+    def abandon(self, cause: Abandoned) -> None:
         """Note that a cancelled call will fail the mesh, but interrupt nobody yet.
 
         Cancelling the scope now would carry the `Cancelled` past the caller's own scope, and

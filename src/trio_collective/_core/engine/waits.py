@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Final
 
-import attrs
 import trio
 from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
 
@@ -22,9 +21,9 @@ from .timers import RoutineTimer
 
 RECENT_CALLS: Final = 6
 
-#: Is called when a wait ends, with its tag less the sequence number, that number, the times at
-#: which it began and ended, and the rank that it waited for last.
-WaitListener = Callable[[Tag, int, float, float, int | None], None]
+#: Is called when a wait ends, with its tag less the sequence number and label, that number, the
+#: times at which it began and ended, the rank that it waited for last, and the label.
+WaitListener = Callable[[Tag, int, float, float, int | None, int | str | None], None]
 
 
 class Wait(ABC):
@@ -135,8 +134,8 @@ class Waits:
         self.stall_warning = stall_warning
         self.now = trio.lowlevel.current_clock().current_time
         self.routes: dict[bytes, Route] = {}
-        #: The last calls that happened, each as its tag and its sequence number.
-        self.recent: deque[tuple[Tag, int]] = deque(maxlen=RECENT_CALLS)
+        #: The last calls that took a place in their group's order.
+        self.recent: deque[Wait] = deque(maxlen=RECENT_CALLS)
         self.listeners: list[WaitListener] = []
         #: The watchdog's timer. Calls only ever move it to an earlier time.
         self.alarm = RoutineTimer()
@@ -179,7 +178,7 @@ class Waits:
             for listener in self.listeners:
                 awaited = wait.awaited() or awaited
                 last = awaited[0] if len(awaited) == 1 else None
-                listener(wait.tag, 0, wait.began, self.now(), last)
+                listener(wait.tag, 0, wait.began, self.now(), last, None)
 
     def recent_calls(self) -> tuple[Tag, ...]:
-        return tuple(attrs.evolve(tag, sequence=sequence) for tag, sequence in self.recent)
+        return tuple(call.tag for call in self.recent)

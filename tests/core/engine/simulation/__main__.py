@@ -1,6 +1,7 @@
 """python -m tests.core.engine.simulation FIRST COUNT: run a range of seeds, and sum them up."""
 
 import argparse
+import logging
 import sys
 import time
 import traceback
@@ -44,6 +45,8 @@ def main():
         parser.error("count must be at least 1")
     if (seed := seed_to_replay()) is not None:
         return replay(seed)
+    # The planted faults are logged, which would bury the lines about seeds that fail.
+    logging.disable()
     return run_range(range(arguments.first, arguments.first + arguments.count))
 
 

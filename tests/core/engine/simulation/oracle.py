@@ -14,7 +14,7 @@ from trio_collective import (
     PeerLost,
 )
 
-from .plan import HARMLESS, ODD_GROUP, Kind
+from .plan import HARMLESS, ODD_GROUP, SAME_PATTERN, Kind
 
 #: Seconds, apart from link delays, in which a deadlock or a failure must end every block.
 _PROMPTLY = 3
@@ -74,7 +74,9 @@ class _Trial:
             all(actor.body_ended for actor in history.actors),
             "a rank left normally, though not every body ended normally",
         )
-        require(kind is not Kind.WRONG_CALL, "a rank left normally after a wrong call")
+        if kind is Kind.WRONG_CALL:
+            only_logged = self.fault.step.mistake == "mailbox" and history.stop_requested
+            require(only_logged, "a rank left normally after a wrong call")
         if kind is Kind.CRASH and self.victim.crashed:
             require(history.all_bodies_had_ended, "a rank left normally after an early crash")
         if any(actor.error for actor in self.failed):
@@ -163,6 +165,8 @@ class _Trial:
         step, kind = self.fault.step, type(cause)
         if kind is LengthMismatch:
             return step.mistake == "length" and step.culprit in (cause.rank, cause.observer)
+        if kind is Desync and step.mistake == "mailbox" and self.history.stop_requested:
+            return False
         if kind is Desync:
             return (
                 step.mistake != "length"
@@ -171,7 +175,7 @@ class _Trial:
                 and ODD_GROUP in (cause.expected.group, cause.received.group)
             )
         # A mistake that changes who sends to whom can leave a rank with no frame to compare.
-        if step.mistake in ("label", "op", "type", "length"):
+        if step.mistake in SAME_PATTERN:
             return False
         if kind is Deadlock:
             return step.culprit in cause.cycle

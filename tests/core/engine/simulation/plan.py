@@ -11,7 +11,9 @@ from .collectives import ARRAY_CALLS, FORMS, MOVES, OPERATORS, ROOTED, Collectiv
 from .steps import LastMail, Mail, NearDeadlock, Ring, Ticks, Work, WrongCall
 
 METHODS = (*MOVES, *(f"{move}_object" for move in MOVES), "all_gather_i64", "barrier", *ARRAY_CALLS)
-MISTAKES = ("label", "op", "type", "length", "members", "root", "method", "skipped", "extra")
+#: Those after which every member still sends and takes the same frames.
+SAME_PATTERN = ("label", "op", "type", "length", "refused", "mailbox")
+MISTAKES = (*SAME_PATTERN, "members", "root", "method", "skipped", "extra")
 #: The id of the group in which a wrong call is made.
 ODD_GROUP = "odd"
 
@@ -312,8 +314,8 @@ class _Drawing:
             case "op":
                 wrong = attrs.evolve(right, op="MAX" if right.op == "SUM" else "SUM")
             case "type":
-                right = attrs.evolve(right, form="ints")
-                wrong = attrs.evolve(right, form="floats")
+                right = attrs.evolve(right, form="int32 array")
+                wrong = attrs.evolve(right, form="float64 array")
             case "length":
                 right = attrs.evolve(right, form=luck.choice(FORMS[-2:]))
                 wrong = attrs.evolve(right, size=right.size + luck.choice([-8, 8]))
@@ -324,11 +326,12 @@ class _Drawing:
             case "method":
                 others = [method for method in METHODS if method != right.method]
                 wrong = attrs.evolve(right, method=luck.choice(others))
+            case "refused" | "mailbox":
+                wrong = right
             case "skipped":
                 wrong = None
             case "extra":
                 right, wrong = None, right
-        same_pattern = mistake in ("label", "op", "type", "length")
         fence = Collective(next(self.serials), "barrier", ODD_GROUP, members)
-        fenced = not (last or same_pattern)
+        fenced = not (last or mistake in SAME_PATTERN)
         return WrongCall(mistake, luck.choice(members), right, wrong, fence if fenced else None)

@@ -219,7 +219,7 @@ async def carry_out(plan):
             nursery.cancel_scope.cancel()
         for actor in history.actors:
             if actor.left_at is None and not actor.crashed:
-                history.hung[actor.rank] = actor.mesh and actor.mesh.statistics().waiting_in
+                history.hung[actor.rank] = actor.mesh and actor.mesh.statistics().waits
                 actor.crashed = True
                 cluster.crash(actor.rank)
     history.tasks_leaked += trio.lowlevel.current_statistics().tasks_living - tasks_before

@@ -4,6 +4,7 @@ Each has the `ranks` that take part, and a `run` for one of them. Every rank tak
 in one order, so a program can only stall where a step is made to.
 """
 
+import contextlib
 import functools
 import itertools
 
@@ -204,7 +205,18 @@ class WrongCall:
         if actor.rank == self.culprit:
             actor.history.strike(actor)
             own = self.wrong
+            await self.stray(actor, lane)
             if fence and own:
                 fence = attrs.evolve(fence, members=own.members)
         for call in filter(None, (own, fence)):
             await call.run(actor, lane)
+
+    async def stray(self, actor, lane):
+        """Make a mistake that comes before the call."""
+        if self.mistake == "refused":
+            group = actor.mesh.group(self.right.group, self.ranks).on_lane(lane)
+            with contextlib.suppress(TypeError):
+                await group.all_gather_object(lambda: "cannot be encoded")
+        elif self.mistake == "mailbox":
+            target = next(rank for rank in self.ranks if rank != actor.rank)
+            await actor.mesh.mailbox(self.right.group).send("for nobody", to=target)
