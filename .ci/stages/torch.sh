@@ -1,5 +1,5 @@
-# PyTorch's own tests of torch.distributed, on our backend.
+# PyTorch's own tests of torch.distributed, with our backend in gloo's place.
 
 enter main
 pip_install -e ".[test]" "${torch[@]}"
-python3 -m tests.torch.upstream "$@"
+trio-collective as-gloo python3 -m tests.torch.upstream "$@"

@@ -23,11 +23,7 @@ def numbers(dtype, *shape):
     return torch.randint(0, 5, shape, generator=generator).to(dtype)
 
 
-def blanks(dtype, *shape):
-    return [torch.zeros(shape, dtype=dtype) for _ in range(SIZE)]
-
-
-def every_collective(dtype, shape, group, async_op):
+def every_collective(dtype, shape, group, async_op, device="cpu"):
     """The results of one call of each kind. With `async_op`, all are made before any is awaited."""
     rank, results, works = dist.get_rank(), [], []
 
@@ -36,7 +32,10 @@ def every_collective(dtype, shape, group, async_op):
         works.append(function(*arguments, **options, group=group, async_op=async_op))
 
     def mine(*rows):
-        return numbers(dtype, *rows, *shape)
+        return numbers(dtype, *rows, *shape).to(device)
+
+    def blanks():
+        return [torch.zeros(shape, dtype=dtype, device=device) for _ in range(SIZE)]
 
     def joined():
         return mine(SIZE).flatten(0, 1) if shape else mine(SIZE)
@@ -44,8 +43,8 @@ def every_collective(dtype, shape, group, async_op):
     call(dist.broadcast, tensor := mine(), tensor, src=1)
     call(dist.all_reduce, tensor := mine(), tensor)
     call(dist.reduce, (tensor := mine()) if rank == 2 else None, tensor if rank == 2 else mine(), 2)
-    call(dist.all_gather, outputs := blanks(dtype, *shape), outputs, mine())
-    outputs = blanks(dtype, *shape) if rank == 1 else None
+    call(dist.all_gather, outputs := blanks(), outputs, mine())
+    outputs = blanks() if rank == 1 else None
     call(dist.gather, outputs, mine(), outputs, dst=1)
     call(dist.scatter, tensor := mine(), tensor, [*mine(SIZE)] if rank == 2 else None, src=2)
     call(dist.barrier, None)
@@ -190,6 +189,80 @@ def test_tensors_of_every_make(job):
 
 
 @on_ranks(2)
+def test_the_expanded_gradient_of_a_sum_is_reduced(job):
+    class SumOverRanks(torch.autograd.Function):
+        @staticmethod
+        def forward(context, tensor):
+            return tensor.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            assert gradient.stride() == (0, 0)
+            dist.all_reduce(gradient)
+            return gradient
+
+    weights = torch.ones(2, 3, requires_grad=True)
+    (SumOverRanks.apply(weights).sum() * (job.rank + 1)).backward()
+    assert weights.grad.tolist() == [[3] * 3] * 2
+
+    rows = torch.tensor([float("nan"), job.rank + 1]).expand(3, 2)
+    dist.all_reduce(rows)
+    assert rows[:, 0].isnan().all() and rows[:, 1].tolist() == [3] * 3
+
+
+@on_ranks(2)
+def test_an_expanded_tensor_that_cannot_hold_its_result_is_an_error(job):
+    if job.rank == 0:
+        with pytest.raises(dist.DistBackendError, match=r"pass tensor.contiguous\(\) instead"):
+            dist.broadcast(torch.zeros(1).expand(2), 1)
+    else:
+        dist.broadcast(torch.tensor([1.0, 2.0]), 1)
+
+
+@on_ranks(2)
+def test_strided_tensors_change_out_of_autograds_sight_and_in_inference_mode(job):
+    weights = torch.full((2, 2), job.rank + 1.0, requires_grad=True)
+    loss = weights.square().sum()
+    dist.all_reduce(weights.t())
+    loss.backward()
+    assert weights.tolist() == [[3, 3], [3, 3]]
+
+    with torch.inference_mode():
+        made_inside, made_outside = torch.ones(2, 2).t(), weights.grad.t()
+        dist.all_reduce(made_inside)
+        dist.all_reduce(made_outside)
+    dist.all_reduce(made_inside)
+    assert (made_inside.tolist(), made_outside.tolist()) == ([[4, 4]] * 2, [[12, 12]] * 2)
+
+    conjugate = torch.tensor([complex(1, job.rank + 1)]).conj()
+    dist.group.WORLD.allreduce(conjugate).wait()
+    assert conjugate.tolist() == [2 - 3j]
+
+
+@on_ranks(2)
+def test_the_profiler_sees_each_call_from_its_start_to_its_end(job):
+    warnings.simplefilter("ignore", UserWarning)
+    tensor = torch.ones(2, 3)
+    dist.all_reduce(tensor)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        with torch.profiler.record_function("around"):
+            work = dist.all_reduce(tensor, async_op=True)
+            work.wait()
+        dist.broadcast(tensor.t(), 0)
+        (dist.recv if job.rank else dist.send)(tensor[0], 1 - job.rank)
+        late = dist.barrier(async_op=True) if job.rank == 0 else None
+    job.meet()
+    (late or dist.barrier(async_op=True)).wait()
+    around, *events = [e for e in profile.events() if e.name.startswith(("trio:", "around"))]
+    assert [(event.name, event.input_shapes) for event in events[:3]] == [
+        ("trio:all_reduce", [[2, 3]]),
+        ("trio:broadcast", [[3, 2]]),
+        ("trio:recv" if job.rank else "trio:send", [[3]]),
+    ]
+    assert events[0].time_range.end <= around.time_range.end
+
+
+@on_ranks(2)
 def test_the_short_forms_of_a_groups_own_methods(job):
     world, minute = dist.group.WORLD, timedelta(minutes=1)
     tensors = [torch.tensor([job.rank + 1]) for _ in range(6)]
@@ -238,13 +311,21 @@ def test_a_callback_may_wait_for_another_call(job):
 @on_ranks(2)
 def test_a_refused_call_did_not_happen(job):
     one, two, ints = torch.ones(1), torch.ones(2), torch.ones(1, dtype=torch.int64)
+    freed = torch.ones(4)
+    freed_with_gaps = freed[::2]
+    freed.untyped_storage().resize_(0)
     refusals = [
-        ("only CPU tensors.*meta", lambda: dist.all_reduce(one.to("meta"), async_op=True)),
+        ("only CPU and CUDA tensors.*meta", lambda: dist.all_reduce(one.to("meta"), async_op=True)),
         ("AVG does not apply to int64", lambda: dist.all_reduce(ints, ReduceOp.AVG)),
         ("BOR does not apply to float32", lambda: dist.all_reduce(one, ReduceOp.BOR)),
-        ("PREMUL_SUM does not apply to int64", lambda: dist.all_reduce(ints, ReduceOp.PREMUL_SUM(2.0))),
+        (
+            "PREMUL_SUM does not apply to int64",
+            lambda: dist.all_reduce(ints, ReduceOp.PREMUL_SUM(2.0)),
+        ),
         ("only by ReduceOp.SUM", lambda: dist.all_reduce(one.to_sparse(), ReduceOp.MAX)),
-        ("expanded", lambda: dist.all_reduce(one.expand(2))),
+        ("storage has been freed", lambda: dist.all_reduce(freed)),
+        ("storage has been freed", lambda: dist.all_reduce(freed_with_gaps)),
+        ("64 bits", lambda: dist.isend(one, 1, tag=2**63)),
         ("each of 2 ranks, not 1", lambda: dist.all_gather([one], one)),
         ("same number of elements", lambda: dist.all_gather([two, two], one)),
         ("2 times", lambda: dist.all_gather_single(two, two)),

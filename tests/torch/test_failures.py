@@ -64,7 +64,7 @@ def test_tensors_that_differ_between_ranks_fail_the_group(job):
     group, transfer = dist.new_group(), dist.recv if job.rank else dist.send
     text, cause = failure_of(transfer, torch.ones(2 + job.rank), 1 - job.rank, group, 5)
     assert "send(tag=5, float32[2])" in text and "recv(tag=5, float32[3])" in text
-    assert type(cause) is (tc.Desync if job.rank else tc.PeerFailed)
+    assert type(cause) is tc.Desync
 
     def trade_and_go_on():
         outputs = [torch.ones(1), torch.ones(2 - job.rank)]
@@ -73,7 +73,7 @@ def test_tensors_that_differ_between_ranks_fail_the_group(job):
 
     text, cause = failure_of(trade_and_go_on)
     assert "passed 1 values where" in text
-    assert type(cause) is (tc.PeerFailed if job.rank else tc.LengthMismatch)
+    assert type(cause) is tc.LengthMismatch
 
 
 @on_ranks(2)
@@ -134,6 +134,28 @@ def test_every_way_of_waiting_has_the_groups_timeout(job):
         job.meet()
         if job.rank == 2:
             assert "waiting for rank 2" in failure_of(dist.barrier, group)[0]
+
+
+@on_ranks(4)
+def test_a_monitored_barrier_names_the_absent_ranks(job):
+    for wait_all_ranks, named in [(False, "Rank 2 failed"), (True, "Ranks 2, 3 failed")]:
+        group = dist.new_group()
+        group.monitored_barrier()
+        if job.rank < 2:
+            text, cause = failure_of(
+                group.monitored_barrier, timedelta(seconds=1), wait_all_ranks=wait_all_ranks
+            )
+            assert text.startswith("Rank 1 successfully reached" if job.rank else named)
+            assert cause.culprits == (2, 3)
+        job.meet()
+
+
+@on_ranks(2)
+def test_only_the_first_member_keeps_to_a_monitored_barriers_timeout(job):
+    clock = hasty()
+    if job.rank == 0:
+        failure_of(dist.barrier, clock)
+    dist.group.WORLD.monitored_barrier(timedelta(seconds=0.001 if job.rank else 60))
 
 
 @on_ranks(2)
@@ -210,7 +232,7 @@ def test_a_call_that_is_interrupted_as_it_is_posted_did_not_happen_or_fails_the_
                 works = [group.recv([found], 0), group.send([torch.tensor(2)], 0)]
                 assert [work.wait() for work in works] and (found, lost) == (2, 1)
                 group.barrier().wait()
-                recent = group._session._driver.mesh.statistics().recent_calls
+                recent = group.mesh._driver.mesh.statistics().recent_calls
                 assert "broadcast" not in str(recent)
         dist.destroy_process_group(group)
         return alarm

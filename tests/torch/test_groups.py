@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import gc
 import multiprocessing
 import os
 import pkgutil
@@ -9,6 +10,7 @@ import sys
 import threading
 import tomllib
 import warnings
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -18,7 +20,9 @@ torch = pytest.importorskip("torch")
 import torch.distributed as dist  # noqa: E402
 
 import trio_collective as tc  # noqa: E402
+from trio_collective.torch._internals import HAS_PYTHON_BACKENDS  # noqa: E402
 
+from .fake_nccl import stand_in_for_nccl  # noqa: E402
 from .ranks import on_ranks  # noqa: E402
 from .test_failures import failure_of  # noqa: E402
 
@@ -39,6 +43,72 @@ def test_subgroups_of_another_backends_world(job):
             assert (dist.get_backend(group), total(job.rank, group)) == ("trio", sum(ranks))
             dist.broadcast(tensor := torch.tensor(job.rank), ranks[-1], group)
             assert tensor == ranks[-1]
+    job.meet()
+
+
+@on_ranks(2, init=False)
+def test_a_subgroup_of_a_world_that_is_bound_to_a_device(job):
+    with stand_in_for_nccl():
+        job.init("fake", device_id=torch.device("cuda:0"))
+    assert total(job.rank + 1, dist.new_group(backend="trio")) == 3
+
+
+@on_ranks(2, init=False)
+def test_a_group_shared_with_another_backend_keeps_both_or_is_refused(job):
+    with stand_in_for_nccl():
+        job.init()
+    with pytest.raises(ValueError, match="never with gloo"):
+        dist.new_group(backend="cpu:trio,cuda:gloo")
+    for backend in ("cpu:trio,cuda:fake", "cuda:fake,cpu:trio"):
+        if not HAS_PYTHON_BACKENDS:
+            with pytest.raises(ValueError, match=r"only from torch 2.14.*new_group"):
+                dist.new_group(backend=backend)
+            continue
+        group = dist.new_group(backend=backend)
+        gc.collect()
+        names = [group._get_backend(torch.device(device)).name() for device in ("cpu", "cuda")]
+        assert (names, total(job.rank + 1, group)) == (["trio", "fake"], 3)
+        dist.all_gather_object(ranks := [None, None], job.rank, group)
+        assert ranks == [0, 1]
+        dist.monitored_barrier(group)
+        (dist.recv if job.rank else dist.send)(
+            tensor := torch.tensor(job.rank), 1 - job.rank, group
+        )
+        assert tensor == 0
+        if job.rank == 0:
+            group.set_timeout(timedelta(seconds=0.1))
+            assert failure_of(dist.barrier, group)[1].culprits == (1,)
+        job.meet()
+
+
+@on_ranks(3)
+def test_a_group_may_be_split(job):
+    group = dist.group.WORLD.split_group([2, 1], group_name="pair", group_desc="tp")
+    if job.rank == 0:
+        assert group is None
+        return
+    assert (group.rank(), group.size(), group.group_name) == (2 - job.rank, 2, "pair")
+    group.broadcast(tensor := torch.tensor(job.rank), 0).wait()
+    assert tensor == 2
+
+
+@on_ranks(2)
+def test_the_private_calls_that_programs_make_on_gloo(job):
+    warnings.simplefilter("ignore", FutureWarning)
+    world, c10d = dist.group.WORLD, dist.distributed_c10d
+    backend = world._get_backend(torch.device("cpu"))
+    assert (backend.name(), backend.rank(), backend.size()) == ("trio", job.rank, 2)
+    assert (backend.options.group_name, backend.options.global_ranks_in_group) == ("0", [0, 1])
+
+    before = world._get_sequence_number_for_group()
+    backend.allreduce([tensor := torch.ones(1)]).wait()
+    assert (tensor, world._get_sequence_number_for_group()) == (2, before + 1)
+
+    backend._set_default_timeout(timedelta(seconds=7))
+    assert backend.options._timeout == timedelta(seconds=7)
+    c10d._set_pg_timeout(timedelta(seconds=0.1))
+    if job.rank == 0:
+        assert "timeout of 0.1 s" in failure_of(dist.barrier)[0]
     job.meet()
 
 
@@ -79,7 +149,7 @@ def test_two_ranks_go_on_after_the_third_has_left(job):
         dist.destroy_process_group()
     job.meet()
     if job.rank == 0:
-        assert "rank 2 has finished, but recv(tag=9, float32[1])" in failure_of(listener.wait)[0]
+        assert "has finished, but recv(tag=9, float32[1])" in failure_of(listener.wait)[0]
     if job.rank < 2:
         tensor = torch.tensor(job.rank)
         (dist.recv if job.rank == 0 else dist.send)(tensor, 1 - job.rank)

@@ -1,7 +1,8 @@
-"""Runs the tests of torch.distributed that come with PyTorch on the trio backend.
+"""Runs the tests of torch.distributed that come with PyTorch, where they apply to gloo on a CPU.
 
-They choose what to run by the backend's name, so they are told that it is gloo, and each group that
-they ask for is then made with ours. This needs torch 2.13, numpy and expecttest.
+    trio-collective as-gloo python -m tests.torch.upstream
+
+Each test checks that its world group really is ours. This needs torch, numpy and expecttest.
 """
 
 import argparse
@@ -24,18 +25,8 @@ import torch.distributed as dist
 from .ranks import DIED, RankFailed, run_ranks
 
 RANKS = 3
-#: These must fail: torch compares the backend's name with "gloo".
-NEED_THE_NAME = {
-    "test_get_backend",
-    "test_monitored_barrier_failure_order",
-    "test_monitored_barrier_gloo",
-    "test_monitored_barrier_gloo_rank_0_timeout",
-    "test_monitored_barrier_gloo_subgroup",
-    "test_monitored_barrier_wait_all_ranks",
-}
-_REFUSALS = "'trio' != 'gloo'|only implemented for GLOO|keeps monitored_barrier for gloo"
 #: Fewer would mean that torch has changed how it selects tests.
-LEAST_PASSED = 105
+LEAST_PASSED = 111
 
 
 def load_suite():
@@ -49,17 +40,6 @@ def load_suite():
     with mock.patch.object(support, "skip_if_small_worldsize", lambda test: test):
         suite = importlib.import_module("torch.testing._internal.distributed.distributed_test")
     return suite, {skip.exit_code for skip in support.TEST_SKIPS.values()}
-
-
-def substitute_for_gloo(backend):
-    c10d = dist.distributed_c10d
-    original = c10d._new_process_group_helper
-
-    def make_group(*arguments, **options):
-        swapped = [dist.Backend(backend) if a == "gloo" else a for a in arguments]
-        return original(*swapped, **options)
-
-    c10d._new_process_group_helper = make_group
 
 
 def run_test(suite, skip_codes, backend, name, job):
@@ -99,16 +79,13 @@ def run_test(suite, skip_codes, backend, name, job):
     return "passed"
 
 
-def judge(name, backend, test):
+def judge(test):
     """The test's outcome, and for a failure the details."""
-    must_fail = backend != "gloo" and name in NEED_THE_NAME
     try:
         results = run_ranks(RANKS, test, method="fork", seconds=90)
     except RankFailed as failure:
-        if must_fail and re.search(_REFUSALS, str(failure)):
-            return "need the name gloo", ""
         return "failed", str(failure)
-    if DIED in results or must_fail:
+    if DIED in results:
         return "failed", f"the ranks' results were {results}"
     return "skipped" if "skipped" in results else "passed", ""
 
@@ -116,11 +93,12 @@ def judge(name, backend, test):
 def main():
     parser = argparse.ArgumentParser("python -m tests.torch.upstream", description=__doc__)
     parser.add_argument("-k", metavar="PATTERN", help="run only the tests whose names match")
-    parser.add_argument("--backend", choices=["trio", "gloo"], default="trio")
+    parser.add_argument(
+        "--backend", choices=["trio", "gloo"], default="trio", help="whose groups to expect"
+    )
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     suite, skip_codes = load_suite()
-    substitute_for_gloo(arguments.backend)
 
     counts, tests = collections.Counter(), vars(suite.DistributedTest._DistTestBase)
     for name in sorted(tests):
@@ -131,7 +109,7 @@ def main():
             continue
         started = time.monotonic()
         test = functools.partial(run_test, suite, skip_codes, arguments.backend, name)
-        outcome, details = judge(name, arguments.backend, test)
+        outcome, details = judge(test)
         counts[outcome] += 1
         print(f"{name}: {outcome} in {time.monotonic() - started:.1f} s", details, flush=True)
     print(", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())))

@@ -1,17 +1,11 @@
 """A backend for `torch.distributed`. Importing this module registers it under the name "trio"."""
 
-import torch.distributed
+# First, because under `as-gloo` the import of torch ends by importing the modules below.
+import torch.distributed  # noqa: F401
 
-from ._group import NAME, create_group
+from ._plugin import register as _register
+from ._plugin import replace_gloo
 
-__all__: list[str] = []
-
-
-def _register() -> None:
-    """Also the target of the entry point `torch.distributed.backends`."""
-    torch.distributed.Backend.register_backend(
-        NAME, create_group, extended_api=True, devices=["cpu"]
-    )
-
+__all__ = ["replace_gloo"]
 
 _register()

@@ -1,99 +1,63 @@
-"""Tensors as runs of elements. torch asks members to agree on type and count, not on shape.
+"""Tensors as flat arrays. torch asks members to agree on type and count, but not on shape.
 
 A tensor is checked and viewed on the caller's thread. The trio thread then works on memory alone,
-where neither autograd nor the caller's thread-local modes have a say.
+where neither autograd nor the caller's thread-local modes have a say. This also keeps torch's
+operators out of a call, each of which would give up the GIL.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._codecs.views import Array, result_for, view_of
+from .._codecs.views import Array, view_of
+from .._core import Group
+
+Tensors = Sequence[Any]
+#: The part of a call that the trio thread awaits when the call's turn has come.
+Step = Callable[[Group], Awaitable[None]]
 
 
-class Run:
-    """One dense CPU tensor's elements, in C order. Any other tensor is a `TypeError`."""
+class Flat:
+    """The memory of a contiguous CPU tensor. A tensor that has none is a `TypeError`."""
 
-    __slots__ = ("_view", "count", "dtype", "element")
+    __slots__ = ("_view", "array", "count", "dtype", "element")
 
-    def __init__(self, tensor: Any, *, to_write: bool = False) -> None:
-        if not tensor.is_cpu:
-            raise TypeError(
-                f"the trio backend takes only CPU tensors, and this one is on {tensor.device}; "
-                'keep a group of its own for that device, and use new_group(backend="trio") '
-                "for the CPU"
-            )
-        # The result of a functional collective. Its class is slow to import.
-        if hasattr(tensor, "trigger_wait"):
-            tensor = tensor.trigger_wait()
-        if tensor.requires_grad:
-            tensor = tensor.detach()
-        view = view_of(tensor, "the tensor")
-        self._view = result_for(view, view.shape, tensor) if to_write else view
-        self.dtype, self.element = tensor.dtype, self._view.element
-        self.count: int = self._view.memory.size
+    def __init__(self, tensor: Any) -> None:
+        self._view = view = view_of(tensor, "the tensor")
+        self.array: Array = view.memory.reshape(-1)
+        self.dtype, self.element, self.count = tensor.dtype, view.element, len(self.array)
 
     def __str__(self) -> str:
         return str(self._view)
 
-    def read(self, start: int = 0, stop: int | None = None) -> Array:
-        """These elements: the tensor's own memory if it is contiguous, or else a copy."""
-        return self._view.read(start, self.count if stop is None else stop)
+    def write(self, data: bytes | memoryview, start: int = 0) -> int:
+        """Put the elements in `data` at `start`, and return how many they were."""
+        elements = np.frombuffer(data, self.array.dtype)
+        self.array[start : start + len(elements)] = elements
+        return len(elements)
 
-    def write(self, block: Array, start: int = 0) -> None:
-        self._view.write(start, block)
-
-    def write_bytes(self, data: bytes | memoryview, start: int = 0) -> None:
-        self._view.write(start, np.frombuffer(data, self.element.dtype))
-
-    def write_back(self, block: Array) -> None:
-        """Keep the changes made to what `read()` returned."""
-        if self._view.window(0, 0) is None:
-            self._view.write(0, block)
-
-    def typed(self, block: Array) -> Any:
-        """`block`, as an array that tells the mesh this type: numpy has no bfloat16 or float8."""
-        if block.dtype.kind != "u" or self.element.kind == "u":
-            return block
-        return torch.from_numpy(block.view(f"i{block.itemsize}")).view(self.dtype)
+    def typed(self, array: Array) -> Any:
+        """`array` in a form that tells the mesh our type, as numpy has no bfloat16 or float8."""
+        if array.dtype.kind != "u" or self.element.kind == "u":
+            return array
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(self.dtype)
 
 
-def as_list(tensors: Any) -> list[Any]:
-    return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+def check_type(flats: Iterable[Flat], like: Flat) -> None:
+    for flat in flats:
+        if flat.dtype != like.dtype:
+            raise TypeError(f"this call's tensors must have one dtype, but got {flat} and {like}")
 
 
-def only(tensors: Any) -> Any:
-    """torch wraps most tensors in a list of one, which once had an entry for each GPU."""
-    tensors = as_list(tensors)
-    if len(tensors) != 1:
-        raise ValueError(f"this call takes one tensor from each rank, not {len(tensors)}")
-    return tensors[0]
-
-
-def for_each_member(tensors: Sequence[Any], size: int, what: str) -> list[Any]:
-    """A list of one tensor for each member, which torch may have wrapped in another."""
-    if len(tensors) == 1 and not isinstance(tensors[0], torch.Tensor):
-        tensors = tensors[0]
-    if len(tensors) != size:
-        raise ValueError(f"{what} must have a tensor for each of {size} ranks, not {len(tensors)}")
-    return list(tensors)
-
-
-def check_type(runs: Iterable[Run], like: Run) -> None:
-    for run in runs:
-        if run.dtype != like.dtype:
-            raise TypeError(f"this call's tensors must have one dtype, but got {run} and {like}")
-
-
-def check_fit(runs: Sequence[Run], part: Run, times: int = 1) -> None:
-    """Each of `runs` must hold exactly `times` of `part`."""
-    check_type(runs, part)
-    for run in runs:
-        if run.count != part.count * times:
+def check_fit(flats: Sequence[Flat], part: Flat, times: int = 1) -> None:
+    """Each of `flats` must hold exactly `times` of `part`."""
+    check_type(flats, part)
+    for flat in flats:
+        if flat.count != (needed := part.count * times):
             raise ValueError(
-                f"{run} has {run.count} elements, but {times} times {part} has {part.count * times}"
+                f"{flat} has {flat.count} elements, but {times} times {part} has {needed}"
                 if times > 1
-                else f"{run} and {part} must have the same number of elements"
+                else f"{flat} and {part} must have the same number of elements"
             )

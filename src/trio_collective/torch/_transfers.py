@@ -1,28 +1,30 @@
 """`send` and `recv`, with tags, over one mailbox.
 
 A sender *offers* a tensor, and the receive that matches *accepts* it. So a send ends only once its
-receive has been posted, as on gloo, and only small tensors, which ride in the offer, are ever held
-for a receiver. The rest follow the acceptance in *pieces*.
+receive has been posted, as on gloo. A small tensor travels inside its offer. A large one follows
+the acceptance in *pieces*, so that a receiver never has to keep it for a receive yet to come.
 
-Invariants:
-- Offers from one rank meet receives in the order in which each were posted. Tasks run in any
-  order, so that order is taken on the caller's thread: offers have serials, receives a queue.
-- There is no reading task. Each transfer that waits reads the mailbox, and handles whatever it
-  finds. A transfer whose partner has left fails alone, since no other could take its place.
+The offers from one rank must meet receives in the order in which both were posted, but trio runs
+their tasks in any order. So the order is fixed on the caller's thread: each send gets a serial
+number there, and each receive joins a queue.
+
+No task is set aside to read the mailbox. Each transfer that waits reads it, and handles whatever it
+finds, even if that is for another transfer. A transfer whose partner has left the group fails
+alone, since no later one could be mistaken for it.
 """
 
 import enum
 import itertools
 import struct
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from typing import Any, Final, NamedTuple
 
 import attrs
 import trio
 
-from .._core import CollectiveError, Desync, Mesh, PeerClosed, Tag
-from ._tensors import Run
+from .._core import CollectiveError, Desync, Group, Mesh, PeerClosed, Tag
+from ._tensors import Flat, Step, Tensors
 
 _IN_OFFER_UP_TO: Final = 2**16
 #: With its header this stays under the 1 MiB up to which a send is safe to cancel.
@@ -66,17 +68,27 @@ class Transfer:
     """One `send` or `recv`."""
 
     kind: str
-    run: Run
     #: None while a receive from any rank has met no offer.
     peer: int | None
     tag: int
+    _transfers: "Transfers"
+    flat: Flat = attrs.field(init=False)
+    #: A send's place among this rank's sends to the same peer.
+    serial: int = 0
     #: For a send, the acceptance; for a receive, the offer.
     answer: _Note | None = None
     elements_received: int = 0
     _reading: trio.CancelScope | None = None
 
+    def step(self, outputs: Tensors, inputs: Tensors) -> Step:
+        self.flat = Flat(inputs[0])
+        return self._carry_out
+
+    def _carry_out(self, group: Group) -> Awaitable[None]:
+        return (self._transfers.send if self.kind == "send" else self._transfers.receive)(self)
+
     def call(self, group: int | str) -> Tag:
-        dtype, shape = self.run.element.name, (self.run.count,)
+        dtype, shape = self.flat.element.name, (self.flat.count,)
         return Tag(self.kind, group, 0, op=f"tag={self.tag}", dtype=dtype, shape=shape)
 
     def wake(self) -> None:
@@ -87,13 +99,14 @@ class Transfer:
 class Transfers:
     """`post` is for the caller's thread, and all else runs on trio's."""
 
-    def __init__(self, mesh: Mesh, group: int | str) -> None:
+    def __init__(self, mesh: Mesh, group: int | str, *, exact_sizes: bool) -> None:
+        """Without `exact_sizes`, a receive may have room to spare, as gloo allows."""
         self._box, self._rank = mesh.mailbox("send/recv", codec=_NoteCodec()), mesh.rank
-        self._group = group
+        self._group, self._exact_sizes = group, exact_sizes
         self._others = [rank for rank in range(mesh.size) if rank != mesh.rank]
         self._serials = [itertools.count() for _ in range(mesh.size)]
         self._posted: deque[Transfer] = deque()
-        #: By tag, and in order: what has found no match.
+        #: The receives and the offers that have found no match yet, by tag and in order.
         self._receives: defaultdict[int, list[Transfer]] = defaultdict(list)
         self._offers: defaultdict[int, list[tuple[int, _Note]]] = defaultdict(list)
         #: By peer and serial: offers that overtook earlier ones, and transfers under way.
@@ -102,52 +115,49 @@ class Transfers:
         self._receiving: dict[tuple[int, int], Transfer] = {}
         self._next_serials = [0] * mesh.size
 
-    def post(self, transfer: Transfer) -> Callable[[], Awaitable[None]]:
-        """Give a transfer its place in the order, and return the job that carries it out."""
+    def post(self, transfer: Transfer) -> None:
+        """Give a transfer its place in the order. Its step must then be run."""
         if transfer.kind == "recv":
             self._posted.append(transfer)
-            return lambda: self._receive(transfer)
-        peer = transfer.peer
-        assert peer is not None
-        serial = next(self._serials[peer])
-        return lambda: self._send(transfer, peer, serial)
+        else:
+            assert transfer.peer is not None
+            transfer.serial = next(self._serials[transfer.peer])
 
     def awaited(self, transfer: Transfer) -> list[int]:
         return self._others if transfer.peer is None else [transfer.peer]
 
-    async def _send(self, send: Transfer, peer: int, serial: int) -> None:
-        run = send.run
+    async def send(self, send: Transfer) -> None:
+        flat, peer, serial = send.flat, send.peer, send.serial
+        assert peer is not None
         self._sending[peer, serial] = send
-        data = run.read().tobytes() if _fits_in_offer(run) else b""
-        offer = _Note(_Kind.OFFER, serial, send.tag, run.count, run.element.name.encode(), data)
+        fits_in_offer = flat.array.nbytes <= _IN_OFFER_UP_TO
+        data = flat.array.tobytes() if fits_in_offer else b""
+        offer = _Note(_Kind.OFFER, serial, send.tag, flat.count, flat.element.name.encode(), data)
         await self._box.send(offer, to=peer)
         while send.answer is None:
             await self._read_for(send)
-        if not _fits_in_offer(run):
-            step = _PIECE // run.element.dtype.itemsize
-            for start in range(0, run.count, step):
-                block = run.read(start, min(start + step, run.count))
-                piece = _Note(_Kind.PIECE, serial, elements=start, data=block.view("u1").data)
-                await self._box.send(piece, to=peer)
+        if not fits_in_offer:
+            length = _PIECE // flat.array.itemsize
+            for start in range(0, flat.count, length):
+                piece = flat.array[start : start + length].view("u1").data
+                await self._box.send(_Note(_Kind.PIECE, serial, 0, start, data=piece), to=peer)
 
-    async def _receive(self, receive: Transfer) -> None:
+    async def receive(self, receive: Transfer) -> None:
         while self._posted:
             self._find_offer(self._posted.popleft())
         while (offer := receive.answer) is None:
             await self._read_for(receive)
-        run, peer = receive.run, receive.peer
+        flat, peer = receive.flat, receive.peer
         assert peer is not None
-        dtype = offer.dtype.decode(errors="replace")
-        if (dtype, offer.elements) != (run.element.name, run.count):
+        dtype, spare = offer.dtype.decode(errors="replace"), flat.count - offer.elements
+        if dtype != flat.element.name or spare < 0 or (spare and self._exact_sizes):
             ours = receive.call(self._group)
             theirs = attrs.evolve(ours, kind="send", dtype=dtype, shape=(offer.elements,))
             raise Desync(peer, ours, theirs, self._rank)
-        if _fits_in_offer(run):
-            run.write_bytes(offer.data)
-            receive.elements_received = run.count
+        receive.elements_received = flat.write(offer.data)
         self._receiving[peer, offer.serial] = receive
         await self._box.send(_Note(_Kind.ACCEPTANCE, offer.serial), to=peer)
-        while receive.elements_received < run.count:
+        while receive.elements_received < offer.elements:
             await self._read_for(receive)
         del self._receiving[peer, offer.serial]
 
@@ -176,8 +186,7 @@ class Transfers:
                 send.wake()
             case _Kind.PIECE:
                 receive = self._receiving[peer, note.serial]
-                receive.run.write_bytes(note.data, note.elements)
-                receive.elements_received += len(note.data) // receive.run.element.dtype.itemsize
+                receive.elements_received += receive.flat.write(note.data, note.elements)
                 receive.wake()
 
     def _find_offer(self, receive: Transfer) -> None:
@@ -193,10 +202,6 @@ class Transfers:
                 _remove(self._receives, offer.tag, position)
                 return _match(receive, peer, offer)
         self._offers[offer.tag].append((peer, offer))
-
-
-def _fits_in_offer(run: Run) -> bool:
-    return run.count * run.element.dtype.itemsize <= _IN_OFFER_UP_TO
 
 
 def _match(receive: Transfer, peer: int, offer: _Note) -> None:

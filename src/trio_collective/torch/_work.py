@@ -8,19 +8,20 @@ import torch
 import torch.distributed as dist
 import trio
 
-from .._threads.futures import Future, ends_within
-from ._session import Session
+from .._threads import Future, ends_within
+from . import _internals as internals
+from ._mesh import GroupMesh
+from ._tensors import Tensors
 from ._transfers import Transfer
 
 
+@internals.with_private_names
 class Work(dist.Work):  # type: ignore[misc]
     """A call in progress or, unless it is started, one that has completed."""
 
-    def __init__(
-        self, session: Session, outputs: list[Any], transfer: Transfer | None = None
-    ) -> None:
+    def __init__(self, mesh: GroupMesh, outputs: Tensors, transfer: Transfer | None = None) -> None:
         super().__init__()
-        self._session, self._outputs, self._transfer = session, outputs, transfer
+        self._mesh, self._outputs, self._transfer = mesh, outputs, transfer
         self._future: Future | None = None
 
     def start(self, post: Callable[..., Future], *args: object) -> Self:
@@ -28,7 +29,7 @@ class Work(dist.Work):  # type: ignore[misc]
             self._future = post(*args)
         except BaseException as interrupt:
             # The call may have its place in the order, and nobody could wait for it.
-            self._session.close(interrupt)
+            self._mesh.close(interrupt)
             raise
         return self
 
@@ -39,10 +40,10 @@ class Work(dist.Work):  # type: ignore[misc]
         try:
             ended = self._wait_for(self._future, timeout)
         except trio.ClosedResourceError:
-            raise self._session.error() from None
+            raise self._mesh.error() from None
         except BaseException as interrupt:
-            # Left queued, a `recv` would take a later one's tensor.
-            self._session.close(interrupt)
+            # If it stayed queued, a `recv` would take the tensor that is meant for a later one.
+            self._mesh.close(interrupt)
             raise
         if timeout and not ended:
             raise dist.DistBackendError(
@@ -55,9 +56,9 @@ class Work(dist.Work):  # type: ignore[misc]
     def _wait_for(self, future: Future, timeout: timedelta | None) -> bool:
         if timeout:
             return ends_within(future, timeout.total_seconds())
-        # As on gloo, a transfer may be posted long before anyone needs it.
-        if self._transfer is not None and not ends_within(future, self._session.timeout):
-            self._session.time_out_transfer(self._transfer)
+        # As on gloo, a transfer's time counts from here: it may be posted long before it is needed.
+        if self._transfer is not None and not ends_within(future, self._mesh.seconds(None)):
+            self._mesh.time_out_transfer(self._transfer)
         return ends_within(future, None)
 
     def is_completed(self) -> bool:
@@ -70,18 +71,16 @@ class Work(dist.Work):  # type: ignore[misc]
         if self._future is None or not self._future.done():
             return None
         raised = self._future.exception()
-        return None if raised is None else self._session.error(raised)
+        return None if raised is None else self._mesh.error(raised)
 
     def result(self) -> list[Any]:
         self.wait()
-        return self._outputs
+        return list(self._outputs)
 
-    def _source_rank(self) -> int:
+    def source_rank(self) -> int:
         if self._transfer is None or self._transfer.peer is None:
             raise RuntimeError("only a receive that has completed has a source")
         return self._transfer.peer
-
-    source_rank = _source_rank
 
     def get_future(self) -> Any:
         """A future of the output tensors. Its callbacks may make calls, and wait for them."""
