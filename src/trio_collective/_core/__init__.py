@@ -1,9 +1,9 @@
 """The core's only door: code outside `_core` imports these names, and no others."""
 
-from .api.arguments import as_key, as_name, as_payload, check_size
+from .api.arguments import as_name, as_payload, check_size
 from .api.group import Group
 from .api.mailbox import Mailbox, Message
-from .api.mesh import Mesh, depart
+from .api.mesh import Mesh
 from .api.objects import check_trust
 from .api.reduce import Reduce
 from .api.statistics import LaneStatistics, MeshStatistics, PeerStatistics, WaitStatistics
@@ -53,13 +53,12 @@ from .errors import (
     PeerLost,
     TransportError,
     causes,
-    situate,
 )
 from .links.sockets import InlineSocket
 from .links.streams import guard
-from .opening import join_mesh, open_listening, open_mesh, wrap_streams
+from .opening import join_mesh, join_process_group, open_listening, open_mesh, wrap_streams
 from .settings import TLS, Settings, Wire
-from .tag import Tag, spell
+from .tag import Tag
 from .wire import records
 from .wire.limits import MAX_NAME, MAX_RANKS, WireError
 
@@ -108,14 +107,12 @@ __all__ = [
     "WaitStatistics",
     "Wire",
     "WireError",
-    "as_key",
     "as_name",
     "as_payload",
     "causes",
     "check_size",
     "check_trust",
     "complete_settings",
-    "depart",
     "environment",
     "guard",
     "hooks",
@@ -124,6 +121,7 @@ __all__ = [
     "is_loopback",
     "is_wildcard",
     "join_mesh",
+    "join_process_group",
     "launch_variables",
     "listen_at",
     "listen_everywhere",
@@ -140,8 +138,6 @@ __all__ = [
     "records",
     "require_trio",
     "resolve",
-    "situate",
-    "spell",
     "without",
     "wrap_streams",
 ]
