@@ -10,20 +10,25 @@ import attrs
 import trio
 from trio.testing import MockClock
 
-from trio_collective import CollectiveErrorGroup, PeerFailed, Settings, join_team
+from trio_collective import CollectiveErrorGroup, Settings, join_team
 from trio_collective._core.wire import records
 from trio_collective._core.wire.limits import WireError
 from trio_collective._team.messages import (
+    GONE,
     INSIDE,
+    STOPPED,
     VERSION,
     WAITING,
     Introduction,
-    Plan,
+    Proposal,
+    Roster,
     Status,
     read_introduction,
+    read_offer,
+    read_roster,
     read_status,
 )
-from trio_collective._team.state import Roster, read_roster
+from trio_collective._team.records import Offer, Record
 from trio_collective.testing import open_cluster
 
 from .script import YOU, answer_once, call, framed
@@ -31,13 +36,19 @@ from .script import YOU, answer_once, call, framed
 VOTERS = ("rank0:29400", "rank1:29400")
 PEER, OTHER = "rank1:29400#peer", "rank2:29400#other"
 SECRET = "secret"
+MESH_PORT = 5000
 
 
 def team(data):
     """Bits of the first byte: the script dials, the member leaves, the lines are not framed."""
     mode, lines = (data[0] if data else 0), data[1:].split(b"\n")[:8]
     for line in lines:
-        for read in (read_introduction, read_roster, lambda body: read_status(body, PEER)):
+        for read in (
+            read_introduction,
+            read_offer,
+            read_roster,
+            lambda body: read_status(body, PEER),
+        ):
             try:
                 encoded = records.dumps(read(line))
             except WireError as error:
@@ -63,7 +74,8 @@ async def _meet(mode, lines):
 
     async def member():
         try:
-            async with join_team(VOTERS[0], VOTERS, timeout=1.5, settings=settings) as team:
+            options = {"bind": f"rank0:{MESH_PORT}-5001", "timeout": 1.5, "give_up_after": 1}
+            async with join_team(VOTERS[0], VOTERS, settings=settings, **options) as team:
                 async for generation in team:
                     async with generation:
                         if mode & 2:
@@ -86,24 +98,25 @@ async def _meet(mode, lines):
 
 def _seeds():
     hello = Introduction(VERSION, PEER, "", VOTERS, patience=1000)
-    fresh = Status(PEER, phase=WAITING, reach=(YOU,), port=1)
-    both, alone = Plan(2, (PEER, YOU), floor=1), Plan(3, (YOU,))
-    voting = attrs.evolve(fresh, founding="f", plan=both, held=2)
-    leading = attrs.evolve(voting, leading=True, promised=(1, 1))
+    fresh = Status(PEER, WAITING, reach=(YOU,), port=1, leader=YOU)
+    record = Record(7, True, 2, 2)
+    old = attrs.evolve(fresh, record=record, began=2, since=(1, 0), newest=(7, 2))
+    leading = attrs.evolve(old, able=True, leader=PEER)
+    proposing = attrs.evolve(leading, proposal=Proposal(3, {PEER: 1, YOU: MESH_PORT}))
     for statuses in [
-        [attrs.evolve(fresh, founders=(YOU, PEER))],
-        [attrs.evolve(voting, phase=INSIDE, reach=(YOU, OTHER), leavers=(OTHER,))],
-        [voting, leading, attrs.evolve(leading, accepted_in=(1, 1), accepted=alone)],
-        [attrs.evolve(voting, plan=Plan(2, (YOU, PEER)), leaving=True, finished=True)],
-        [attrs.evolve(voting, plan=attrs.evolve(alone, passing=True), resting=True)],
-        [voting, attrs.evolve(voting, stopping=True, entering=True, plan=Plan(3, ended=True))],
-        [voting, attrs.evolve(voting, failure=PeerFailed(1, None, "KeyError", "a", "b\nc"))],
+        [fresh],
+        [old, attrs.evolve(old, phase=INSIDE, reach=(YOU, OTHER), proposer=YOU)],
+        [leading, proposing],
+        [proposing, attrs.evolve(proposing, phase=INSIDE, blamed=3), leading],
+        [old, attrs.evolve(old, leaving=True, finished=True), attrs.evolve(old, aside=True)],
+        [old, attrs.evolve(old, ending=STOPPED, entering=True), attrs.evolve(old, phase=GONE)],
     ]:
         for mode in (0, 2):
             yield bytes([mode]) + b"\n".join(map(records.dumps, [hello, *statuses]))
     yield b"\1" + records.dumps(hello)
     yield b"\4" + framed(records.dumps(hello)) + framed(b"") + b"\xff\xff\xff\xff"
     yield b"\0" + records.dumps(Roster((PEER, OTHER), {OTHER: "it left"}))
+    yield b"\0" + records.dumps(Offer(record, True, 8, 2, recovered=True))
 
 
 SEEDS = [*_seeds()]

@@ -1,51 +1,52 @@
 """What happens to a team for one seed. It is told to either simulator, as a generator of pauses.
 
-A world has `running` (addresses), `start`, `crash`, `leave`, `request_stop`, `cut`, `heal`,
-`statuses()` and `inside()`; and it calls `on_progress` as each regroup moves on.
+A world has `running` (addresses), `start`, `crash`, `fail` (its body raises), `leave`,
+`request_stop`, `cut`, `heal`, `inside()` and `time_at_work()`; and it calls `on_progress` as each
+regroup moves on. One whose members have disks also has `wipe` and `can_go_on`.
 """
 
 from collections import Counter
-
-from trio_collective._team.messages import address_of
 
 from .oracle import require
 
 #: As a pause: until nothing more happens.
 SETTLE = None
-#: In these the team must never lose its quorum.
-GENTLE = ("planned", "spaced")
-KINDS = (*GENTLE, "beheaded", "wild", "wild", "wild")
-STAGES = ("promised", "accepted", "learnt a plan", "took the state")
+#: In these a majority of the voters always remember the team, or come back with their records.
+GENTLE = ("spaced", "outage", "newcomers")
+KINDS = (*GENTLE, "restarts", "beheaded", "wild", "wild", "wild")
+STAGES = ("proposed", "promised", "took the state", "began")
+#: What can be wrong with a newcomer. It sleeps between `async for` and `async with`; its meshes
+#: never form; it never takes the state; or it ends when it is given the state.
+FLAWS = ("dawdles", "firewalled", "stalls", "chokes")
 
 
 def stage_reached(before, status):
     """What a change of a member's status shows that it has just done."""
-    if status.plan is not before.plan:
-        return "learnt a plan"
-    if status.accepted_in != before.accepted_in:
-        return "accepted"
-    if status.promised != before.promised:
-        return "promised"
-    if status.held != before.held:
+    if status.began != before.began and status.began == status.record.promised:
+        return "began"
+    if status.record.synced != before.record.synced:
         return "took the state"
-    return "offered to found" if status.founders and not before.founders else None
+    if status.record.promised != before.record.promised:
+        return "promised"
+    return "proposed" if status.proposal and status.proposal != before.proposal else None
 
 
 class Story:
-    def __init__(self, luck, addresses):
-        self.luck, self.addresses = luck, addresses
+    def __init__(self, luck, addresses, durable=False):
+        self.luck, self.addresses, self.durable = luck, addresses, durable
         self.size = len(addresses)
-        self.listed = tuple(addresses[: luck.choice([self.size, luck.randint(1, self.size)])])
+        voters = luck.choice([min(3, self.size), self.size, luck.randint(1, self.size)])
+        self.listed = tuple(addresses[:voters])
         self.kind = luck.choice(KINDS)
         self.seen = Counter()
         #: The stages of a regroup at which the next faults are to strike.
         self._aims = []
-        self._plans_at_last_fault = 0
+        self._proposals_at_last_fault = 0
 
     def tell(self, world, oracle):
         self._world, self._oracle = world, oracle
         for address in self.addresses:
-            if address in self.listed or self.luck.random() < 0.6:
+            if address in self.listed or (self.kind != "newcomers" and self.luck.random() < 0.7):
                 world.start(address)
         yield from getattr(self, f"_{self.kind}")()
         yield from self._settle()
@@ -57,20 +58,27 @@ class Story:
         # One that was still leaving has gone only now.
         if self._start_the_rest():
             yield from self._settle()
-        if self.kind not in GENTLE and not oracle.can_go_on(world.statuses()):
-            yield from self._found_again()
-        oracle.check_whole(world.running, world.inside())
+        self.seen["recoveries"] += oracle.recoveries
+        if self.durable and not world.can_go_on():
+            self.seen["lost majorities"] += 1
+            return
+        oracle.check_whole(world.running, world.inside(world.running))
         if self.kind in GENTLE:
-            require(len(oracle.foundings) == 1, "a stranded member", "the team was founded again")
+            is_one_team = len(oracle.teams) == 1 and not oracle.recoveries
+            require(is_one_team, "a needless recovery", f"in {len(oracle.teams)} teams")
         yield from self._stop()
 
     def _settle(self):
-        self._plans_at_last_fault = len(self._oracle.plans)
+        self._proposals_at_last_fault = self._oracle.proposals
         yield SETTLE
         self.check_calm()
 
+    @property
+    def is_aiming(self):
+        return bool(self._aims)
+
     def check_calm(self):
-        self._oracle.check_calm(self._plans_at_last_fault, self.size)
+        self._oracle.check_calm(self._proposals_at_last_fault, self.size)
 
     def _start_the_rest(self):
         stopped = [address for address in self.addresses if address not in self._world.running]
@@ -83,46 +91,74 @@ class Story:
 
     # The kinds
 
-    def _planned(self):
-        """Members leave and join at any moment, but one voter stays. Nothing may be lost."""
-        stayer = self.luck.choice(self.listed)
-        yield SETTLE
-        for _ in range(self.luck.randint(1, 6)):
-            address = self.luck.choice([a for a in self.addresses if a != stayer])
-            self._do("leave" if address in self._world.running else "start", address)
-            yield self._pause()
-
     def _spaced(self):
-        """One crash at a time, of any member but one that half the voters could not survive."""
-        for _ in range(self.luck.randint(1, 3)):
-            yield SETTLE
-            spared = self._world.statuses()[0].plan.members[:1] if len(self.listed) < 3 else []
-            victims = [one for one in self._world.running if one not in map(address_of, spared)]
-            if not victims:
-                return
-            victim = self.luck.choice(victims)
-            self._do("crash", victim)
+        """One member at a time goes and comes back, as in a rolling update."""
+        for _ in range(self.luck.randint(1, 2)):
+            yield from self._settle()
+            spared = self.listed if len(self.listed) < 3 else ()
+            if victims := [one for one in self._world.running if one not in spared]:
+                victim = self.luck.choice(victims)
+                self._do(self.luck.choice(["crash", "fail", "leave"]), victim)
+                yield from self._settle()
+                self._do("start", victim)
+
+    def _outage(self):
+        """Nobody dies, but the whole network is out for long, one member after another."""
+        yield SETTLE
+        for address in self.luck.sample(self.addresses, self.size):
+            self._do("cut", [address], [one for one in self.addresses if one != address], False)
             yield self._pause()
-            self._do("start", victim)
+        self.seen["long outages"] += 1
+        yield 400
+
+    def _newcomers(self):
+        """One newcomer is flawed. The others must go on, and take in a sound one."""
+        yield SETTLE
+        newcomers = self.addresses[len(self.listed) :][:2]
+        if not newcomers:
+            return
+        flaw, worked = self.luck.choice(FLAWS), self._world.time_at_work(self.listed[0])
+        self.seen[f"a newcomer that {flaw}"] += 1
+        self._do("start", newcomers[0], flaw)
+        for address in newcomers[1:]:
+            self._do("start", address)
+        for _ in range(4):
+            self._proposals_at_last_fault = self._oracle.proposals
+            yield 60
+        worked = self._world.time_at_work(self.listed[0]) - worked
+        require(worked > 100, "a stalled team", f"{worked:.0f} s of work in 240")
+        for address in newcomers[1:]:
+            require(self._world.time_at_work(address), "a stranded member", address)
+        if newcomers[0] in self._world.running:
+            self._do("crash", newcomers[0])
+
+    def _restarts(self):
+        """Several members restart at about the same time, perhaps every voter."""
+        for _ in range(self.luck.randint(1, 2)):
+            yield from self._settle()
+            self._aims = self.luck.choices(STAGES, k=self.luck.randint(0, 1))
+            some = self.luck.sample(self.addresses, self.luck.randint(1, self.size))
+            self.seen["restarts at once"] += 1
+            for address in self.luck.choice([some, self.listed]):
+                self._restart(address)
 
     def _beheaded(self):
-        """Each regroup loses its leader, with a member that is at the point of deciding."""
-        for _ in range(self.luck.randint(1, 3)):
+        """Each regroup is cut in two, just as some member takes one of its steps."""
+        for _ in range(self.luck.randint(1, 2)):
             self._do("heal")
             self._start_the_rest()
             yield from self._settle()
-            self._aims = [self.luck.choice(["accepted", "learnt a plan", "learnt a plan"])]
-            if self._world.running:
-                self._do("leave", self.luck.choice(list(self._world.running)))
+            self._aims = self.luck.choices(STAGES, k=2)
+            self._strike(self.luck.choice(self.addresses))
             yield SETTLE
 
     def _wild(self):
-        if self.luck.random() < 0.8:
+        if self.luck.random() < 0.7:
             yield SETTLE
         else:
-            self._aims = ["offered to found"]
-            yield self._pause()
-        for _ in range(self.luck.randint(1, 6)):
+            self._aims = [self.luck.choice(STAGES)]
+            yield 1
+        for _ in range(self.luck.randint(1, 5)):
             self._aims = self.luck.choices(STAGES, k=self.luck.randint(0, 2))
             self._strike(self.luck.choice(self.addresses))
             yield self._pause()
@@ -130,20 +166,16 @@ class Story:
     def _strike(self, address):
         luck, world = self.luck, self._world
         others = [other for other in self.addresses if other != address]
-        what = luck.choice(["crash", "restart", "leave", "link", "split", "heal", "many"])
+        what = luck.choice(["crash", "fail", "restart", "leave", "link", "split", "heal", "many"])
         if address not in world.running:
             self._do("start", address)
-        elif what in ("crash", "leave"):
+        elif what in ("crash", "fail", "leave"):
             self._do(what, address)
         elif what == "restart":
             self._restart(address)
-        elif what == "many" and luck.random() < 0.5:
-            for voter in self.listed:
-                self._restart(voter)
         elif what == "many":
-            self._restart(address)
-            for other in filter(world.running.__contains__, others):
-                self._do("leave", other)
+            for voter in luck.sample(self.listed, luck.randint(1, len(self.listed))):
+                self._restart(voter)
         elif what == "heal":
             self._do("heal")
         else:
@@ -152,14 +184,13 @@ class Story:
             self._cut(near, far)
 
     def on_progress(self, address, stage):
-        """Aim a fault at a member that has just promised, accepted, decided or taken the state."""
-        beheads = self.kind == "beheaded"
-        if stage not in self._aims or self.luck.random() < (0.1 if beheads else 0.4):
+        """Aim a fault at a member that has just taken a step of a regroup, or at another."""
+        if stage not in self._aims or self.luck.random() < 0.4:
             return
         self._aims.remove(stage)
         self.seen[f"aimed at one that {stage}"] += 1
         others = [other for other in self.addresses if other != address]
-        match None if beheads else self.luck.randrange(5):
+        match 2 if self.kind == "beheaded" else self.luck.randrange(5):
             case 0:
                 self._do("crash", address)
             case 1:
@@ -167,13 +198,9 @@ class Story:
             case 2:
                 self._cut([address], self.luck.sample(others, self.luck.randint(1, len(others))))
             case 3:
-                self._strike(self.luck.choice(others))
+                self._restart(self.luck.choice(others))
             case _:
-                # With those that know most, so that the rest must work out what was decided.
-                knowing = sorted(self._world.statuses(), key=lambda one: not one.leading)
-                head = [address_of(one.life) for one in knowing if one.accepted is not None]
-                head = [*dict.fromkeys([address, *head])][: max(1, (len(self.listed) - 1) // 2)]
-                self._cut(head, [other for other in others if other not in head])
+                self._strike(self.luck.choice(others))
 
     def _cut(self, near, far):
         one_way = self.luck.random() < 0.4
@@ -183,28 +210,19 @@ class Story:
     def _restart(self, address):
         if address in self._world.running:
             self._do("crash", address)
+        if self.durable and self.luck.random() < 0.2:
+            self._do("wipe", address)
         self._do("start", address)
 
     def _do(self, what, *arguments):
         self.seen[what] += 1
-        self._plans_at_last_fault = len(self._oracle.plans)
+        self._proposals_at_last_fault = self._oracle.proposals
         getattr(self._world, what)(*arguments)
-
-    # Endings
-
-    def _found_again(self):
-        """As after `NoQuorum`: each is restarted in its own time, and meets those that are not."""
-        self.seen["lost quorums"] += 1
-        for address in self.luck.sample(self.listed, len(self.listed)):
-            if self._oracle.can_go_on(self._world.statuses()):
-                break
-            self._restart(address)
-            yield from self._settle()
 
     def _stop(self):
         asker, victim = self.luck.sample(self.addresses, 2)
         self._do("request_stop", asker)
-        if len(self.listed) > 2 and self.luck.random() < 0.5:
+        if self.luck.random() < 0.5:
             yield self._pause() / 100
             if victim in self._world.running:
                 self._do("crash", victim)

@@ -1,43 +1,25 @@
 """The core's only door: code outside `_core` imports these names, and no others."""
 
-from .api.arguments import as_name, as_payload, check_size
+from .api.arguments import as_name
 from .api.group import Group
 from .api.mailbox import Mailbox, Message
-from .api.mesh import Mesh
-from .api.objects import check_trust
+from .api.mesh import Mesh, on_stop_request
+from .api.objects import encode_value
 from .api.reduce import Reduce
 from .api.statistics import LaneStatistics, MeshStatistics, PeerStatistics, WaitStatistics
-from .connect.address import (
-    MAX_PORT,
-    Address,
-    Bind,
-    is_literal,
-    is_loopback,
-    is_wildcard,
-    parse_address,
-    parse_bind,
-)
-from .connect.conversation import Conversation, HungUp, Stranger
+from .connect.address import Address
+from .connect.conversation import Conversation, HungUp
 from .connect.culprit import FailureNotes
 from .connect.launchers import Placement, placement
-from .connect.listener import (
-    Listener,
-    listen_at,
-    listen_everywhere,
-    open_stream,
-    require_trio,
-    resolve,
-)
-from .connect.tls import Contexts, load_tls
-from .connect.transition import complete_settings
+from .connect.listener import Listener
 from .connect.variables import environment, launch_variables
+from .endpoint import Endpoint
 from .engine import hooks
 from .engine.handle import MeshHandle
-from .engine.interrupts import protected_context
-from .engine.outcome import is_cancelled, lone_error, raise_unchanged, without
+from .engine.interrupts import open_block_nursery, protected_context
+from .engine.outcome import without
 from .errors import (
     Abandoned,
-    Cause,
     CollectiveError,
     CollectiveErrorGroup,
     ConnectTimeout,
@@ -55,30 +37,25 @@ from .errors import (
     causes,
 )
 from .links.sockets import InlineSocket
-from .links.streams import guard
-from .opening import join_mesh, join_process_group, open_listening, open_mesh, wrap_streams
+from .opening import join_mesh, join_process_group, open_mesh, wrap_streams
 from .settings import TLS, Settings, Wire
 from .tag import Tag
 from .wire import records
-from .wire.limits import MAX_NAME, MAX_RANKS, WireError
+from .wire.limits import MAX_RANKS
 
 __all__ = [
-    "MAX_NAME",
-    "MAX_PORT",
     "MAX_RANKS",
     "TLS",
     "Abandoned",
     "Address",
-    "Bind",
-    "Cause",
     "CollectiveError",
     "CollectiveErrorGroup",
     "ConnectTimeout",
-    "Contexts",
     "Conversation",
     "Deadlock",
     "DecodeError",
     "Desync",
+    "Endpoint",
     "FailureNotes",
     "Group",
     "HandshakeError",
@@ -101,43 +78,24 @@ __all__ = [
     "Placement",
     "Reduce",
     "Settings",
-    "Stranger",
     "Tag",
     "TransportError",
     "WaitStatistics",
     "Wire",
-    "WireError",
     "as_name",
-    "as_payload",
     "causes",
-    "check_size",
-    "check_trust",
-    "complete_settings",
+    "encode_value",
     "environment",
-    "guard",
     "hooks",
-    "is_cancelled",
-    "is_literal",
-    "is_loopback",
-    "is_wildcard",
     "join_mesh",
     "join_process_group",
     "launch_variables",
-    "listen_at",
-    "listen_everywhere",
-    "load_tls",
-    "lone_error",
-    "open_listening",
+    "on_stop_request",
+    "open_block_nursery",
     "open_mesh",
-    "open_stream",
-    "parse_address",
-    "parse_bind",
     "placement",
     "protected_context",
-    "raise_unchanged",
     "records",
-    "require_trio",
-    "resolve",
     "without",
     "wrap_streams",
 ]

@@ -1,6 +1,23 @@
-"""A team: one mesh after another, among whoever is there."""
+"""A team: one mesh after another, among whoever is there.
 
-from .joining import join_team
-from .team import Generation, Team
+`records` has the safety rules, and `agreement` and `choosing` decide who is in each generation.
+None of those has any I/O. `contacts` carries the members' statuses, `presence` runs the agreement
+on them, and `member` opens each mesh, in which `handover` moves the state.
+"""
 
-__all__ = ["Generation", "Team", "join_team"]
+from .generation import Generation
+from .joining import open_member
+from .member import Member, team_observer
+from .records import Keeper, Record
+from .team import Team, join_team
+
+__all__ = [
+    "Generation",
+    "Keeper",
+    "Member",
+    "Record",
+    "Team",
+    "join_team",
+    "open_member",
+    "team_observer",
+]

@@ -1,48 +1,113 @@
-"""Decides who is in each generation. It has no I/O, no clock and no luck.
+"""How members come to try the same generation, and how their loops end. It has no I/O.
 
-A member publishes one `Status`, hears the latest of each member that it can reach, and takes
-every step as a function of those. What it hears may be stale, and may skip statuses, but never
-goes backwards for one address.
+Each member publishes one `Status`, and hears the latest of every member that it can reach. What it
+hears may be stale and may skip statuses, but never goes backwards. `step` works out this member's
+own status from those, and from the time.
 
-Invariants:
-- Within a founding there is one plan for each number. Plan n + 1 is one Paxos decision among the
-  voters of plan n. A voter is one start of a process, so none ever forgets a vote.
-- A voter votes only while it is `WAITING`, and never enters a mesh that it has left. So when
-  plan n + 1 exists, some member has left the mesh of plan n for good.
-- A quorum is counted against all of a plan's voters. Silence, or a refused connection, never
-  lowers it: the voter may be alive behind it.
-- Every plan has a member whose state is from generation `floor` or later, and no generation after
-  `floor` and before the plan began. So it starts with every save that all members had made.
-- Only listed voters vote, and a founding needs them all, each never yet named by a plan and
-  hearing all the others. Only a listed voter's word brings a process into a founding. So no voter
-  of an earlier founding is left when a new one is made.
+A voter that reaches enough members for a generation says that it is able, and everyone follows the
+oldest able voter that it hears. That leader proposes members and a number, once they all wait and
+follow it, and withdraws the proposal if one of them goes. Two leaders may propose at once. That
+only wastes a number, since safety rests on the rules in `records`, and not on anything here.
 
-For progress:
-- A plan's members all reach each other. Whom a mesh blamed plays no part, since the two ends of
-  a cut link blame each other.
-- A voter follows the oldest leader that it reaches, so leaders need no timers to stop duelling.
-- A leaver votes, hands over the state if it must, and stays until the others know the outcome.
+A slow member of the last generation is waited for, because slow is not dead. A newcomer is not:
+one that holds up a proposal is put off for a while, and for longer each time.
 """
 
-import hashlib
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, Final
 
 import attrs
 
-from .messages import INSIDE, MAX_MEMBERS, NO_BALLOT, WAITING, Life, Plan, Status, address_of
+from .choosing import choose_more, choose_needed, team_among
+from .messages import (
+    FINISHED,
+    GONE,
+    INSIDE,
+    MAX_CONTACTS,
+    OUTSIDE,
+    STOPPED,
+    WAITING,
+    Life,
+    Proposal,
+    Status,
+    address_of,
+)
+from .records import Record, Verdict, may_promise
+
+#: Seconds for which a team in memory waits before it goes on without a majority. Members with no
+#: vote may hold the state, and they dial a restarted voter again within half a second.
+GATHERING_TIME: Final = 0.7
+#: Seconds that a newcomer has to take up a proposal, and then to take the state. Both double with
+#: each failure, so that a large state gets through in the end.
+ANSWERING_TIME: Final = 2.0
+JOINING_TIME: Final = 30.0
+#: Seconds for which a status that nobody waits for is held back, to go with the next.
+UNHURRIED: Final = 0.25
+_LONGEST_PUT_OFF: Final = 30.0
+
+
+def delay_for(known: Status, status: Status, listener: Life) -> float:
+    """How long the change from `known` to `status` may take to move `listener`.
+
+    Only speed depends on this. A regroup goes through the leader, and so costs a few messages for
+    each member, where it would otherwise cost a few for each pair.
+    """
+    has_begun = known.proposal is not None and known.proposal.number <= status.began
+    proposes = known.proposal != status.proposal and not (has_begun and status.proposal is None)
+    has_met = listener in status.hears and listener not in known.hears
+    if proposes or has_met or listener == status.leader or _news(known) != _news(status):
+        return 0
+    return UNHURRIED if status.leader else UNHURRIED / 10
+
+
+def _news(one: Status) -> object:
+    ending = one.ending and (one.ending, one.entering)
+    return one.able, one.is_willing, one.phase == GONE, one.record.team, one.blamed, ending
+
+
+@attrs.frozen
+class _Suspect:
+    """A newcomer that was in a proposal which never began."""
+
+    failures: int = 0
+    put_off_until: float = -math.inf
 
 
 class Agreement:
-    """One member's part. Change `heard`, or call `update`; then call `step`; then publish."""
+    """One member's part. Tell it what has happened, call `step`, and publish `status`."""
 
-    def __init__(self, life: Life, listed: Sequence[str]) -> None:
-        self.status = Status(life)
+    def __init__(self, life: Life, listed: Sequence[str], record: Record, *, durable: bool) -> None:
+        self.life, self.durable = life, durable
+        #: The place of each voter's address in this member's list.
+        self.listed = {address: place for place, address in enumerate(listed)}
+        self.status = Status(life, record=attrs.evolve(record, position=0))
         self.heard: dict[Life, Status] = {}
-        #: The voters of the latest plan, oldest first.
-        self.voters: tuple[Life, ...] = ()
-        self._life, self._listed = life, tuple(listed)
-        self._held_by_founding: dict[str, int] = {}
+        #: The members of the generation that `status.began` names.
+        self.members: frozenset[Life] = frozenset()
+        #: Whether this member's copy went through a recovery that no generation has told it of.
+        self.recovered = False
+        #: The proposal that this member is inside, and whether its mesh has formed.
+        self.accepted: Proposal | None = None
+        self.has_formed = False
+        #: When `step` is due again, even if nothing has happened.
+        self.wake_at = math.inf
+        self._now = self._proposed_at = 0.0
+        self._gathered_at = math.inf
+        #: The latest generation that anyone knows to have begun, with its team.
+        self._latest = (0, 0)
+        #: Those that were heard while both their loop and this one's ran. Any other belongs to an
+        #: earlier or a later team at the same address, whose ending is no concern of this one.
+        self._met: set[Life] = set()
+        #: The addresses that have said that the team ends.
+        self._ending_at: set[str] = set()
+        #: Those that have taken the blame for the last mesh. They may have gone since.
+        self._blamed: set[Life] = set()
+        #: The members of this leader's proposal that it could do without, and that are new.
+        self._newcomers: list[Life] = []
+        self._suspects: dict[str, _Suspect] = {}
+
+    # What has happened
 
     def update(self, **changes: Any) -> None:
         """Change the status. It stays the same object if nothing differs."""
@@ -51,340 +116,273 @@ class Agreement:
                 self.status = attrs.evolve(self.status, **changes)
                 return
 
-    def hold_state(self) -> None:
-        """Note that the state of the current plan's generation has been handed to this member."""
-        self._held_by_founding = {self.status.founding: self.status.number}
-        self.update(held=self.status.number)
+    def hear(self, other: Status) -> None:
+        self.heard[other.life] = other
+        if GONE not in (other.phase, self.status.phase):
+            self._met.add(other.life)
+        if other.ending and other.life in self._met:
+            self._ending_at.add(other.address)
+            self.update(ending=STOPPED if self.status.ending == STOPPED else other.ending)
+        if other.blamed and other.blamed == self.status.record.promised:
+            self._blamed.add(other.life)
 
-    def step(self) -> None:
-        """Do all that follows from what is known. A plan that names this member puts it INSIDE."""
-        reach = tuple(sorted(self.heard))
-        self.update(reach=reach, leavers=tuple(life for life in reach if self.heard[life].leaving))
-        self._share_endings()
-        while self.status.phase == WAITING and not self.status.is_over:
-            before = self.status
-            self._watch_founding()
-            self._share_endings()
-            self._learn()
-            if self.status is before:
-                self._found() if before.plan is None else self._vote()
-            if self.status is before:
-                break
-        if self.status.phase != WAITING or self.status.is_over:
-            self.update(leading=False, founders=())
+    def lose(self, life: Life) -> None:
+        self.heard.pop(life, None)
+        self._met.discard(life)
 
-    # What the member asks
+    def ask_to_leave(self) -> None:
+        """Say that this member leaves, unless it must first stay for one more generation.
+
+        It must if its user is entering one, or if others could take a state that only it holds.
+        When the team ends, it goes with the rest, some of whom may need it for a last generation.
+        """
+        me, others = self.status, [one for one in self.heard.values() if one.is_willing]
+        is_held = any(one.life in self.members or one.copy >= me.copy for one in others)
+        holds_the_only_copy = others and me.leader and not (is_held or self.durable)
+        if not (me.entering or me.ending or holds_the_only_copy):
+            self.update(leaving=True)
+
+    def accept(self, proposer: Life, proposal: Proposal) -> None:
+        """Take up an invitation. The promise must be stored before this member connects."""
+        self.accepted, self.has_formed = proposal, False
+        self._blamed.clear()
+        record = attrs.evolve(self.status.record, promised=proposal.number)
+        self.update(phase=INSIDE, record=record, proposer=proposer, finished=False)
+
+    def take_state(self, verdict: Verdict, members: Sequence[Life]) -> None:
+        """Note that the state is stored. `members` are those of the verdict's last generation."""
+        assert self.accepted is not None
+        self.members, self.recovered = frozenset(members), verdict.recovered
+        self.update(record=attrs.evolve(verdict.record, position=0), began=verdict.began)
+        if self.life not in self.members or self.status.since is None:
+            self.update(since=(self.accepted.number, self.accepted.members.index(self.life)))
+
+    def begin(self) -> None:
+        assert self.accepted is not None
+        self.members, self.recovered = frozenset(self.accepted.members), False
+        record = attrs.evolve(self.status.record, established=True)
+        self.update(record=record, began=self.accepted.number)
+        for life in self.members:
+            self._suspects.pop(address_of(life), None)
+
+    def come_out(self, record: Record, *, finished: bool) -> None:
+        """Note that this member has left its mesh for good."""
+        promised, self.accepted = self.status.record.promised, None
+        record = attrs.evolve(record, promised=promised, position=0)
+        self.update(phase=OUTSIDE, record=record, finished=finished)
+
+    # What follows from it
+
+    def step(self, now: float) -> None:
+        self._now, self.wake_at = now, math.inf
+        self.update(reach=tuple(self.heard))
+        everyone = self.everyone()
+        self._latest = max(((s.record.team, s.began) for s in everyone if s.began), default=(0, 0))
+        needed, others = [], []
+        if self.status.address in self.listed:
+            self.update(
+                newest=max((one.copy for one in everyone if one.is_willing), default=(0, 0))
+            )
+            others = self._candidates()
+            if self._is_candidate(self.status) and not self.is_foreign():
+                needed = choose_needed(self.status, others, self.listed, durable=self.durable)
+        self.update(able=bool(needed))
+        able = [one for one in self.everyone() if one.able and one.reaches(self.status)]
+        self.update(leader=min(able, key=self._precedence).life if able else "")
+
+        if self.status.proposal is not None and not self._stands(self.status.proposal):
+            self._withdraw(self.status.proposal)
+            return self.step(now)
+        me = self.status
+        is_free = me.leader == self.life and me.proposal is None and me.phase == WAITING
+        if self._has_gathered(needed) and is_free:
+            self._propose(needed, others)
+
+    def invitation(self) -> tuple[Life, Proposal] | None:
+        """A proposal that this member may take up, and who made it."""
+        me = self.status
+        for one in self.everyone() if me.is_willing and not self.is_foreign() else ():
+            proposal = one.proposal
+            is_named = proposal is not None and proposal.ports.get(self.life) == me.port
+            if proposal and is_named and may_promise(me.record, proposal.number):
+                return one.life, proposal
+        return None
+
+    def should_give_up(self) -> bool:
+        """Whether the accepted proposal has come to nothing.
+
+        Once the mesh has formed, it reports by itself whoever goes, and for what cause. Only the
+        proposer then gives up, if a newcomer is too slow.
+        """
+        me, accepted = self.status, self.accepted
+        if accepted is None or (self.has_formed and me.proposer != self.life):
+            return False
+        proposer = self._status_of(me.proposer)
+        if proposer is None or proposer.proposal != accepted:
+            return True
+        return not self.has_formed and not me.hears.issuperset(accepted.members)
 
     def wants_change(self) -> bool:
         """Whether the running generation should be asked to stop."""
         me = self.status
-        assert me.plan is not None
-        if me.stopping or me.leaving or me.is_over:
+        if me.ending or me.leaving:
             return True
-        members = me.plan.members
-        # Only the one that will lead: another's view of a newcomer may differ for a long time.
-        has_room = self.voters[:1] == (self._life,) and len(members) < MAX_MEMBERS
-        return has_room and any(
-            other.life not in members
-            and self._is_ready(other)
-            and _is_willing(other)
-            and self._reaches_all(other.life, members)
-            for other in self.heard.values()
-        )
-
-    def absent(self) -> list[Life]:
-        """The members of the plan that will not, or can no longer, form its mesh."""
-        me = self.status
-        assert me.plan is not None
-        return [
-            life
-            for life in me.plan.members
-            if (other := self._status_of(life)) is None
-            or self._has_turned_away(other)
-            or (self._is_mine(other) and other.number >= me.number and not self._is_inside(other))
-        ]
-
-    def awaited(self) -> list[Life]:
-        """Those of this member's generation that are heard, and have yet to come out of it."""
-        members = self._members()
-        heard = [self.heard[life] for life in members if life in self.heard]
-        coming = [one for one in heard if not self._has_turned_away(one)]
-        return [one.life for one in coming if self._life in members and not self._is_voting(one)]
-
-    def ports(self) -> list[int] | None:
-        """Where the plan's members listen for its mesh, once all have come to it."""
-        assert self.status.plan is not None
-        members = [self._status_of(life) for life in self.status.plan.members]
-        ports = [other.port for other in members if other is not None and self._is_inside(other)]
-        return ports if len(ports) == len(members) else None
-
-    def is_urgent(self, known: Status, listener: Life) -> bool:
-        """Whether `listener`, which knows an older status, waits for what is new in this one.
-
-        Only speed depends on this. Votes go through the leader, and so cost n messages, not n * n.
-        """
-        me, members = self.status, self._members()
-        if me.leading or known.leading or self._life not in members or _news(me) != _news(known):
-            return True
-        if me.phase == WAITING and listener == next(filter(self._status_of, self.voters), None):
-            return True
-        gave_up_forming = me.phase != known.phase and me.held < me.number
-        return gave_up_forming or not set(known.reach).issuperset(me.reach)
+        # Only the next leader decides, since it alone knows whom it would admit.
+        if me.leader != self.life or not self.members <= me.hears:
+            return False
+        members = [one for one in self.everyone() if one.life in self.members]
+        waiting = [one for one in self._candidates() if one.phase == WAITING]
+        return bool(choose_more(members, self._less_suspects(waiting)))
 
     def may_go(self) -> bool:
-        """Whether this member can exit without stranding any other."""
+        """Whether this member's loop can end, without stranding another or losing a stop."""
         me = self.status
-        if me.is_over:
-            return all(other.is_over for other in self.heard.values() if self._is_mine(other))
-        return me.leaving and me.phase == WAITING and self._others_know_of_leaving()
+        if me.entering or not me.ending or me.leaving:
+            return me.leaving and not me.entering
+        told = self.listed.keys() & {me.address, *self._ending_at}
+        others = [one for one in self.heard.values() if one.is_willing]
+        will_outlast_me = 2 * len(told) > len(self.listed) or not me.began
+        return will_outlast_me and all(one.ending and not one.entering for one in others)
 
-    def others_know_of_ending(self) -> bool:
-        """Whether this member's stop request or failure, if it has one, would outlast it."""
+    def is_foreign(self) -> bool:
+        """Whether this member's record is on disk, and of another team than the voters'."""
+        team = team_among(self.everyone(), self.listed) if self.durable else None
+        return team is not None and self.status.record.belongs_elsewhere(team)
+
+    def awaited(self) -> list[Status]:
+        """The members of the last generation that have yet to come round their loops."""
         me = self.status
-        return not (me.stopping or me.failure) or all(
-            other.is_over or (other.stopping and not me.failure)
-            for other in self.heard.values()
-            if self._is_mine(other)
-        )
+        busy = [one for one in self.heard.values() if one.is_willing and one.phase != WAITING]
+        busy = [one for one in busy if one.record.promised <= me.began and self._is_member(one)]
+        return busy if self._is_member(me) else []
 
-    def _others_know_of_leaving(self) -> bool:
-        me, members = self.status, self._members()
-        if self._life in members or (self.voters and self.heard.keys().isdisjoint(self.voters)):
+    def is_blamed_alone(self, younger: Sequence[Life]) -> bool | None:
+        """Whether none of these has taken the blame for the last mesh, or None if one still may.
+
+        Members can see different causes of one failure, and each would otherwise end for its own.
+        """
+        number = self.status.blamed
+        if not self._blamed.isdisjoint(younger):
             return False
-        for other in self.heard.values():
-            lags = self._is_mine(other) and other.number < me.number
-            if lags and (other.plan is not None or other.life in members):
-                return False
-            # A voter may be about to name this member, from an older status.
-            if self._is_listed(other.life) and not lags:
-                proposed = () if other.accepted is None else other.accepted.members
-                if self._life not in other.leavers or self._life in proposed:
-                    return False
-        return True
+        heard = [self.heard[life] for life in younger if life in self.heard]
+        are_out = all((one.record.promised, one.phase != INSIDE) > (number, False) for one in heard)
+        return are_out or None
 
-    # Learning from others
+    def companions(self) -> list[Status]:
+        """Those that are heard, and that an ending of this member's team concerns."""
+        return [one for one in self.heard.values() if one.life in self._met]
 
-    def _share_endings(self) -> None:
+    def everyone(self) -> list[Status]:
+        return [self.status, *self.heard.values()]
+
+    # Leading
+
+    def _candidates(self) -> list[Status]:
+        """The others that this voter could choose, with those that it prefers first."""
         me = self.status
-        for other in self.heard.values():
-            if (other.stopping or other.failure) and self._is_mine(other) and not me.is_over:
-                self.update(
-                    stopping=self.status.stopping or other.stopping,
-                    failure=self.status.failure or other.failure,
-                )
-
-    def _watch_founding(self) -> None:
-        """Turn to the founding that the listed voters are in, unless this is one of its voters."""
-        if self.status.plan is not None and self._is_listed(self._life):
-            return
-        foundings = [
-            other.founding
-            for other in self.heard.values()
-            if other.plan is not None
-            and self._is_listed(other.life)
-            and (self._is_mine(other) or not other.is_over)
+        team = team_among(self.everyone(), self.listed) if self.durable else None
+        others = [
+            one
+            for one in self.heard.values()
+            if one.reaches(me)
+            and self._is_candidate(one)
+            and (team is None or not one.record.belongs_elsewhere(team))
         ]
-        if foundings and self.status.founding not in foundings:
-            self._adopt(foundings[0], None)
+        return sorted(others, key=self._preference)
 
-    def _learn(self) -> None:
-        me = self.status
-        latest = me.plan
-        for other in self.heard.values():
-            plan = other.plan
-            if plan is None or (latest is not None and plan.number <= latest.number):
-                continue
-            # One that copied any plan could keep a dead team's alive, and prevent a new founding.
-            invited = self._is_listed(other.life) and self._life in plan.members
-            if self._is_mine(other) and (me.plan is not None or invited or plan.ended):
-                latest = plan
-        if latest is not me.plan:
-            self._adopt(me.founding, latest)
+    def _is_candidate(self, one: Status) -> bool:
+        return one.is_willing and (one.phase != OUTSIDE or self._is_member(one))
 
-    def _adopt(self, founding: str, plan: Plan | None) -> None:
-        members = () if plan is None else plan.members
-        self.voters = self._voters_among(members)
-        self.update(
-            founding=founding,
-            plan=plan,
-            phase=INSIDE if self._life in members else WAITING,
-            held=self._held_by_founding.get(founding, 0),
-            founders=(),
-            finished=False,
-            leading=False,
-            promised=NO_BALLOT,
-            accepted_in=NO_BALLOT,
-            accepted=None,
-        )
+    def _less_suspects(self, others: list[Status]) -> list[Status]:
+        """Leave out those that are put off, and try the other suspects one at a time."""
+        suspects = [one for one in others if one.address in self._suspects]
+        due = [one for one in suspects if self._has_passed(self._suspect(one.life).put_off_until)]
+        return [one for one in others if one.address not in self._suspects] + due[:1]
 
-    # Founding
+    def _has_gathered(self, needed: list[Status]) -> bool:
+        if not needed or self.durable or team_among(needed, self.listed) is not None:
+            self._gathered_at = math.inf
+            return bool(needed)
+        self._gathered_at = min(self._gathered_at, self._now + GATHERING_TIME)
+        return self._has_passed(self._gathered_at)
 
-    def _found(self) -> None:
-        if not self._is_listed(self._life):
+    def _propose(self, needed: list[Status], others: list[Status]) -> None:
+        lives = {one.life for one in needed}
+        more = choose_more(needed, self._less_suspects([o for o in others if o.life not in lives]))
+        chosen = sorted([self.status, *needed[1:], *more], key=self._age)
+        if not all(one.phase == WAITING and one.leader == self.life for one in chosen):
             return
-        lives = {address_of(life): life for life in (*self.heard, self._life)}
-        founders = tuple(lives[address] for address in self._listed if address in lives)
-        if self.status.leaving or len(founders) < len(self._listed):
-            return self.update(founders=())
-        self.update(founders=founders)
-        offers = [(self.heard.get(life) or self.status).founders for life in sorted(founders)]
-        if all(set(offer) == set(founders) for offer in offers):
-            # Every founder comes to the same plan by itself, however each has ordered its list.
-            founding = hashlib.sha256(" ".join(offers[0]).encode()).hexdigest()[:32]
-            self._adopt(founding, Plan(1, offers[0]))
-
-    # Paxos
-
-    def _vote(self) -> None:
-        if self._life not in self.voters:
+        if self.members == {one.life for one in chosen} and all(one.finished for one in chosen):
+            self.update(ending=self.status.ending or FINISHED)
+        if self.status.ending and not any(one.entering for one in chosen):
             return
-        near = {self._life: self.status}
-        near |= {life: other for life, other in self.heard.items() if self._life in other.reach}
-        votes = [near[life] for life in self.voters if life in near and self._is_voting(near[life])]
-        for ballot in {vote.accepted_in for vote in votes if vote.accepted is not None}:
-            agreed = [vote for vote in votes if vote.accepted_in == ballot]
-            if self._is_quorum([vote.life for vote in agreed]):
-                return self._adopt(self.status.founding, agreed[0].accepted)
-        for vote in votes:
-            if vote.life != self._life:
-                if vote.leading:
-                    return self._follow(vote)
-            elif (proposal := self._propose(near)) is not None:
-                return self._lead(votes, proposal)
-        self.update(leading=False)
+        self._newcomers = [one.life for one in more if not self._is_member(one)]
+        self._proposed_at = self._now
+        number = 1 + max(one.record.promised for one in chosen)
+        self.update(proposal=Proposal(number, {one.life: one.port for one in chosen}))
 
-    def _follow(self, leader: Status) -> None:
-        self.update(leading=False)
-        if leader.promised >= self.status.promised:
-            self.update(promised=leader.promised)
-            if leader.accepted_in == leader.promised:
-                self.update(accepted_in=leader.accepted_in, accepted=leader.accepted)
+    def _stands(self, proposal: Proposal) -> bool:
+        """Whether this member's own proposal may still begin, or is running."""
+        if self.accepted == proposal and self.status.began >= proposal.number:
+            return True
+        has_formed, limit = self.accepted == proposal and self.has_formed, JOINING_TIME
+        for life, port in () if has_formed else proposal.ports.items():
+            one = self._status_of(life)
+            if one is None or not one.is_willing or one.port != port:
+                return False
+            if not may_promise(one.record, proposal.number):
+                accepted = (one.phase, one.record.promised, one.proposer)
+                if accepted != (INSIDE, proposal.number, self.life):
+                    return False
+            elif life in self._newcomers:
+                limit = ANSWERING_TIME if one.phase == WAITING else 0
+        failures = max((self._suspect(life).failures for life in self._newcomers), default=None)
+        return failures is None or not self._has_passed(self._proposed_at + limit * 2**failures)
 
-    def _lead(self, votes: list[Status], proposal: Plan) -> None:
-        me, place = self.status, self.voters.index(self._life) + 1
-        highest = max(vote.promised for vote in votes)
-        if highest != me.promised or highest[1] != place:
-            return self.update(leading=True, promised=(highest[0] + 1, place))
-        self.update(leading=True)
-        promises = [vote for vote in votes if vote.promised == highest]
-        if me.accepted_in != highest and self._is_quorum([vote.life for vote in promises]):
-            self.update(accepted_in=highest, accepted=self._earlier_value(promises) or proposal)
+    def _withdraw(self, proposal: Proposal) -> None:
+        self.update(proposal=None)
+        wasted = self._now - self._proposed_at
+        for life in self._newcomers if self.status.began < proposal.number else ():
+            failures = self._suspect(life).failures
+            # A first failure is often another member's, so it costs only for the time it wasted.
+            pause = 2 * wasted + min(0.1 * (2**failures - 1), _LONGEST_PUT_OFF)
+            self._suspects[address_of(life)] = _Suspect(min(failures + 1, 9), self._now + pause)
+        while len(self._suspects) > MAX_CONTACTS:
+            del self._suspects[next(iter(self._suspects))]
 
-    def _earlier_value(self, promises: list[Status]) -> Plan | None:
-        """What an earlier ballot may have decided, unknown to anyone who is left."""
-        return max(promises, key=lambda vote: vote.accepted_in).accepted
+    def _suspect(self, life: Life) -> _Suspect:
+        return self._suspects.get(address_of(life)) or _Suspect()
 
-    def _is_quorum(self, lives: Collection[Life]) -> bool:
-        twice = 2 * sum(voter in lives for voter in self.voters)
-        return twice > len(self.voters) or (
-            0 < twice == len(self.voters) and self.voters[0] in lives
-        )
-
-    def _voters_among(self, members: Iterable[Life]) -> tuple[Life, ...]:
-        return tuple(filter(self._is_listed, members))
-
-    # What to propose
-
-    def _propose(self, near: dict[Life, Status]) -> Plan | None:
-        """The next plan, as far as those whom this member reaches can make one."""
-        last = self.status.plan
-        assert last is not None
-        present = [near[life] for life in last.members if life in near]
-        # Slow is not dead: a member that is still on its way out of the last mesh is waited for.
-        if not all(map(self._is_voting, present)) or not self._is_quorum(near):
-            return None
-        # A generation begins only once each of its members holds the state.
-        floor = last.number if all(one.held == last.number for one in present) else last.floor
-        others = [near[life] for life in sorted(near) if life not in last.members]
-        ready = present + [one for one in others if self._is_ready(one)]
-        members = self._choose(present, ready, floor)
-
-        number = last.number + 1
-        if self.status.stopping and not any(near[life].entering for life in members):
-            return Plan(number, ended=True)
-        if members == last.members and all(one.finished and not one.leaving for one in present):
-            return Plan(number, ended=True)
-        if members:
-            return Plan(number, members, floor, passing=any(near[life].leaving for life in members))
-        if all(one.leaving for one in ready if self._is_listed(one.life)):
-            return Plan(number) if all(voter in near for voter in self.voters) else None
-        return None
-
-    def _choose(self, present: list[Status], ready: list[Status], floor: int) -> tuple[Life, ...]:
-        """Members that can carry on, in rank order; or none."""
-        survivors = [one.life for one in present if _is_willing(one)]
-        willing = [one.life for one in ready if _is_willing(one)]
-        excused = [one.life for one in present if not _is_willing(one)]
-        holders = self._holders(ready, floor)
-        # First with nobody forced in; then around each holder, and a leaver only at the last.
-        for forced in [[], *([life] for life in sorted(holders, key=lambda h: h not in willing))]:
-            chosen = self._all_in_reach(forced, survivors, willing)
-            if (
-                not chosen.isdisjoint(holders)
-                and self._voters_among(life for life in willing if life in chosen)
-                and self._is_quorum(chosen.union(excused))
-            ):
-                return tuple(one.life for one in ready if one.life in chosen)
-        return ()
-
-    def _holders(self, ready: list[Status], floor: int) -> list[Life]:
-        return [one.life for one in ready if one.held >= floor]
-
-    def _all_in_reach(
-        self, forced: list[Life], survivors: list[Life], willing: list[Life]
-    ) -> set[Life]:
-        """As many survivors as reach each other, and then whoever reaches all of those."""
-        kept = [life for life in survivors if self._reaches_all(life, forced)]
-        while not all(self._reaches_all(life, kept) for life in kept):
-            cuts = {a: sum(not self._reaches_all(a, [b]) for b in kept) for a in reversed(kept)}
-            kept.remove(max(cuts, key=cuts.__getitem__))
-        chosen = {*forced, *kept[: MAX_MEMBERS - len(forced)]}
-        for life in willing:
-            if life not in chosen and len(chosen) < MAX_MEMBERS and self._reaches_all(life, chosen):
-                chosen.add(life)
-        return chosen
-
-    def _reaches_all(self, life: Life, others: Iterable[Life]) -> bool:
-        """Whether `life` and each of `others` hear each other."""
-        one = self._status_of(life)
-        return one is not None and all(
-            name == life
-            or (name in one.reach and (two := self._status_of(name)) and life in two.reach)
-            for name in others
-        )
+    def _has_passed(self, moment: float) -> bool:
+        if self._now < moment:
+            self.wake_at = min(self.wake_at, moment)
+        return self._now >= moment
 
     # Reading statuses
 
-    def _members(self) -> tuple[Life, ...]:
-        return () if self.status.plan is None else self.status.plan.members
-
     def _status_of(self, life: Life) -> Status | None:
-        return self.status if life == self._life else self.heard.get(life)
+        return self.status if life == self.life else self.heard.get(life)
 
-    def _is_listed(self, life: Life) -> bool:
-        return address_of(life) in self._listed
+    def _is_behind(self, one: Status) -> bool:
+        """Whether it missed the latest generation. Its status may be from just before that."""
+        me = self.status
+        if one.life in self.members and (me.record.team, me.began) == self._latest:
+            return False
+        return one.since is None or (one.record.team, one.record.synced) < self._latest
 
-    def _is_mine(self, other: Status) -> bool:
-        return other.founding == self.status.founding != ""
+    def _is_member(self, one: Status) -> bool:
+        return not self._is_behind(one) and one.address not in self._suspects
 
-    def _has_turned_away(self, other: Status) -> bool:
-        """Whether it is in another founding, and is not about to make this one."""
-        return other.founding not in ("", self.status.founding) and not other.founders
+    def _precedence(self, one: Status) -> tuple[object, ...]:
+        """Orders the able voters in the same way on every member, however each lists them."""
+        return self._is_behind(one), one.since or (math.inf, 0), one.address
 
-    def _is_ready(self, other: Status) -> bool:
-        return other.phase == WAITING and self._is_mine(other)
+    def _age(self, one: Status) -> tuple[object, ...]:
+        """Gives the order of ranks. Of those that join together, the voters come first."""
+        since = None if self._is_behind(one) else one.since
+        return since or (math.inf, 0), self.listed.get(one.address, math.inf), one.address
 
-    def _is_voting(self, other: Status) -> bool:
-        return self._is_ready(other) and other.number == self.status.number
-
-    def _is_inside(self, other: Status) -> bool:
-        return other.phase == INSIDE and self._is_mine(other) and other.number == self.status.number
-
-
-def _is_willing(one: Status) -> bool:
-    return not (one.leaving or one.resting)
-
-
-def _news(one: Status) -> object:
-    """What every listener should learn of at once."""
-    return one.founding, one.number, one.leavers, one.leaving, one.stopping, one.failure
+    def _preference(self, one: Status) -> tuple[object, ...]:
+        """Says who is kept, of two that do not reach each other."""
+        put_off, has_no_vote = self._suspect(one.life).put_off_until, one.address not in self.listed
+        return not self._is_member(one), put_off, has_no_vote, -len(one.reach), self._age(one)

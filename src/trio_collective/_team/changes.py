@@ -9,53 +9,46 @@ import attrs
 from .._core import (
     Abandoned,
     CollectiveError,
+    ConnectTimeout,
+    HandshakeError,
     PeerClosed,
     PeerFailed,
     PeerLost,
+    Settings,
     TransportError,
-    is_cancelled,
-    lone_error,
-    without,
 )
 from .._text import printable
-from .messages import Life, Plan, address_of
-from .state import Roster
+from .messages import Life, Proposal, Roster, address_of
+from .records import Verdict
 
 logger: Final = logging.getLogger("trio_collective")
 
 LEFT: Final = "it left"
-_INTERRUPTIONS: Final = ("Cancelled", "KeyboardInterrupt", "SystemExit")
 
 
-def loss_in(cause: CollectiveError) -> str | None:
-    """How a member was lost; or None if the cause is a bug, which a new mesh would not mend."""
+def describe_loss(cause: CollectiveError, settings: Settings) -> str | None:
+    """How a member was lost, or None if the cause is a bug that a new mesh would not mend."""
     match cause:
         case PeerFailed(type_name=name):
-            return f"its block ended with {name}" if name in _INTERRUPTIONS else None
+            return f"its block ended with {name}"
         case PeerLost():
-            return "it stopped answering"
+            return (
+                f"it stopped answering; Settings.liveness is {settings.liveness:g} s for its host, "
+                f"and Settings.unresponsive is {settings.unresponsive:g} s for its event loop"
+            )
         case PeerClosed(call=None):
             return "its connection closed"
-        case TransportError():
+        case TransportError() | ConnectTimeout() | HandshakeError():
             return "its connection failed"
         case Abandoned():
             return "it abandoned a call"
     return None
 
 
-def interruption_in_disguise(error: BaseException) -> BaseException | None:
-    """`error`, less any cancellations, if it is an exit whose type's name would not say so.
-
-    The name is all that `loss_in` has, and a subclass or a group of several has another.
-    """
-    own = without(error, is_cancelled)
-    if own is None or without(own, _is_exit) is not None:
-        return None
-    return None if type(lone_error(own)).__name__ in _INTERRUPTIONS else own
-
-
-def _is_exit(error: BaseException) -> bool:
-    return isinstance(error, KeyboardInterrupt | SystemExit)
+def youngest_involved(cause: CollectiveError) -> int:
+    """The rank that ends for a bug. The youngest is the likeliest to run new code."""
+    observer: int | None = getattr(cause, "observer", None)
+    return max((*cause.culprits, observer or 0))
 
 
 @attrs.frozen
@@ -67,24 +60,36 @@ class Change:
     joined: tuple[str, ...]
     #: With the reason for each.
     left: dict[str, str]
+    recovered: bool
+    #: Whether it is the first of a team that starts from nothing, or from a restored copy.
+    founded: bool
 
     @classmethod
-    def between(cls, before: Roster, plan: Plan) -> "Change":
-        joined = tuple(address_of(life) for life in plan.members if life not in before.members)
+    def between(cls, before: Roster, now: Proposal, verdict: Verdict) -> "Change":
+        joined = tuple(address_of(life) for life in now.members if life not in before.members)
         left = {
             address_of(life): before.reasons.get(life)
             or ("it restarted" if address_of(life) in joined else "it did not reach every member")
             for life in before.members
-            if life not in plan.members
+            if life not in now.members
         }
-        return cls(plan.number, tuple(map(address_of, plan.members)), joined, left)
+        members = tuple(map(address_of, now.members))
+        return cls(
+            now.number, members, joined, left, verdict.recovered, not verdict.record.established
+        )
 
     def log(self, life: Life) -> None:
         news = [f"{address} went ({printable(why)})" for address, why in self.left.items()]
         news += [f"{_listed(self.joined)} came"] if self.joined else []
+        if self.recovered:
+            news.append(
+                "the team has recovered from losing a majority of its voters, with the newest copy "
+                "of the state that it could reach then, so later saves may be lost"
+            )
         if news:
+            is_routine = set(self.left.values()) <= {LEFT} and not self.recovered
             logger.log(
-                logging.INFO if set(self.left.values()) <= {LEFT} else logging.WARNING,
+                logging.INFO if is_routine else logging.WARNING,
                 "%s is rank %d of %d in generation %d: %s",
                 address_of(life),
                 self.members.index(address_of(life)),

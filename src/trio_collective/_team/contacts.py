@@ -6,32 +6,17 @@ writes nothing after its introduction, so the kernel's keepalive always covers w
 """
 
 import contextlib
+import functools
 import math
-import struct
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, Final, TypeVar
+from collections.abc import Callable
+from typing import Final
 
 import attrs
 import trio
 
-from .._core import (
-    Address,
-    Contexts,
-    Conversation,
-    HandshakeError,
-    HungUp,
-    Settings,
-    Stranger,
-    WireError,
-    guard,
-    is_literal,
-    open_stream,
-    parse_address,
-    records,
-    resolve,
-)
+from .._core import Address, Conversation, Endpoint, HandshakeError, HungUp, hooks, records
 from .._text import printable
-from .agreement import Agreement
+from .agreement import Agreement, delay_for
 from .changes import logger
 from .messages import (
     MAX_CONTACTS,
@@ -44,31 +29,26 @@ from .messages import (
     read_status,
 )
 
-T = TypeVar("T")
-
-#: Seconds that the other side has for each answer in a handshake.
-HANDSHAKE_TIME: Final = 10.0
-#: Callers that may be in their handshake at once. The oldest makes room for the next.
-MAX_HANDSHAKES: Final = MAX_CONTACTS
-#: Seconds for which a status that nobody waits for is held back, to go with the next.
-UNHURRIED: Final = 0.25
-_FIRST_PAUSE: Final = 0.01
-_LONGEST_PAUSE: Final = 0.5
 #: Signs of life that are sent within a listener's patience.
 _BEATS: Final = 4
-_NOTES_KEPT: Final = 16
-_LENGTH: Final = struct.Struct("<I")
+#: The most seconds between two of them. Some proxies close a connection that stays quiet.
+_LONGEST_BEAT: Final = 60.0
+#: A dial that has taken this many seconds begins again when that member calls.
+_STALE_DIAL: Final = 0.5
+#: The try from which the back-off starts after a loss. A member that restarts calls by itself, so
+#: dialling any sooner would only slow the regroup.
+_TRIES_AFTER_LOSS: Final = 4
 
 
 @attrs.define(eq=False)
 class _Contact:
     """An address that this member dials."""
 
-    address: Address
-    #: Who last called from it.
-    caller: Life | None = None
+    address: str
+    #: Who last called from it, or was named there by another member.
+    expected: Life = ""
     #: Who is heard there, and at which IP address.
-    life: Life | None = None
+    life: Life = ""
     host: str = ""
     #: Around the current try or pause, which a new caller may cut short from `stale_at` on.
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
@@ -79,180 +59,139 @@ class _Contact:
 class _Listener:
     """A member that hears this one."""
 
-    life: Life
+    scope: trio.CancelScope
+    #: The last status that was given to its connection, and the last that was written in full.
     knows: Status | None = None
-    #: Its deadline is when the next message is due.
-    pause: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    written: Status | None = None
+    next_message: hooks.RoutineTimer = attrs.Factory(hooks.RoutineTimer)
 
 
 class Contacts:
-    """Keeps what an agreement hears up to date, calling `changed` each time, and sends its status.
+    """Keeps what an agreement hears up to date, and sends its status.
 
-    Nothing that another side sends raises here. It goes into `notes`, and into `disputes` if that
-    side is a voter which this member cannot work with.
-
-    Like a mesh's, these tasks outlive a cancelled block, to say its last words. `stop` ends them.
+    `changed` is called with the seconds within which the agreement should take its next step.
+    Nothing that another side sends raises here. It goes into the endpoint's notes, and into
+    `disputes` if that side is a voter which this member cannot work with.
     """
 
     def __init__(
         self,
         own: Introduction,
-        settings: Settings,
-        tls: Contexts | None,
+        endpoint: Endpoint,
         agreement: Agreement,
-        changed: Callable[[], None],
+        changed: Callable[[float], None],
     ) -> None:
-        self._own, self._settings, self._tls = own, settings, tls
-        self._agreement, self._heard, self._changed = agreement, agreement.heard, changed
-        #: The latest trouble with each address or caller.
-        self.notes: dict[str, str] = {}
+        self._own, self._endpoint, self._agreement = own, endpoint, agreement
+        self._changed = changed
         #: By voter: since when it and this member have disagreed, and on what.
         self.disputes: dict[str, tuple[float, str]] = {}
         self._logged: set[str] = set()
-        self._status = Status(own.life)
+        self._status = agreement.status
         self._encoded: bytes | None = None
-        self._listeners: dict[_Listener, None] = {}
+        self._listeners: dict[Life, _Listener] = {}
+        self._flushing = trio.lowlevel.ParkingLot()
         self._contacts: dict[str, _Contact] = {}
-        self._handshakes: dict[Conversation, trio.CancelScope] = {}
-        self._callers: dict[Life, trio.CancelScope] = {}
         self._nursery: trio.Nursery
-        self._tasks: set[trio.CancelScope] = set()
-        self._is_stopped = False
+        endpoint.on_dispute = self._log_dispute
 
-    def start(self, nursery: trio.Nursery, sock: trio.socket.SocketType) -> None:
+    def start(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
-        self._spawn("accept", self._accept, sock)
+        nursery.start_soon(self._endpoint.serve, self._introduce, self._speak, name="team: accept")
         for voter in self._own.voters:
             self._contact(voter)
-
-    def stop(self) -> None:
-        self._is_stopped = True
-        for scope in self._tasks:
-            scope.cancel()
-
-    def _spawn(self, name: str, task: Callable[[T], Awaitable[None]], argument: T) -> None:
-        @trio.lowlevel.enable_ki_protection
-        async def run() -> None:
-            with trio.CancelScope(shield=True) as scope:
-                self._tasks.add(scope)
-                # It runs even so, since it may have a socket to close.
-                if self._is_stopped:
-                    scope.cancel()
-                try:
-                    await task(argument)
-                finally:
-                    self._tasks.remove(scope)
-
-        self._nursery.start_soon(run, name=f"team: {name}")
 
     def publish(self) -> None:
         if self._status is self._agreement.status:
             return
-        self._status, self._encoded = self._agreement.status, None
-        for listener in self._listeners:
-            if listener.knows is None or self._agreement.is_urgent(listener.knows, listener.life):
-                listener.pause.cancel()
-            elif listener.pause.deadline > (due := trio.current_time() + UNHURRIED):
-                listener.pause.deadline = due
+        self._status, self._encoded, now = self._agreement.status, None, trio.current_time()
+        for life, listener in self._listeners.items():
+            if listener.knows is not None:
+                listener.next_message.ring_by(now + delay_for(listener.knows, self._status, life))
+
+    async def flush(self) -> None:
+        """Wait until the published status has been written to every listener."""
+        for listener in self._listeners.values():
+            listener.next_message.ring_by(-math.inf)
+        while any(listener.written is not self._status for listener in self._listeners.values()):
+            await self._flushing.park()
 
     def host_of(self, life: Life) -> str:
         """Where a member that is heard was reached. Its name may resolve otherwise by now."""
-        contact = self._contacts[address_of(life)]
-        return contact.address.host if is_literal(contact.address.host) else contact.host
+        return self._contacts[address_of(life)].host
 
     # Hearing
 
     def _contact(self, address: str) -> _Contact | None:
         is_new = address not in self._contacts and address != address_of(self._own.life)
         if is_new and len(self._contacts) < MAX_CONTACTS:
-            contact = self._contacts[address] = _Contact(parse_address(address, "an address"))
-            self._spawn(f"hear {address}", self._keep_dialling, contact)
+            contact = self._contacts[address] = _Contact(address)
+            self._nursery.start_soon(self._keep_dialling, contact, name=f"team: hear {address}")
         return self._contacts.get(address)
 
+    def _expect(self, life: Life, *, has_called: bool) -> None:
+        contact = self._contact(address_of(life))
+        if contact is not None:
+            contact.expected = life
+            # Whatever the dialler waits for is from before that member was there to be reached.
+            if has_called and contact.life != life and trio.current_time() >= contact.stale_at:
+                contact.scope.cancel()
+
     def _is_wanted(self, contact: _Contact) -> bool:
-        address = str(contact.address)
         return (
-            address in self._own.voters
-            or contact.caller in self._callers
-            or any(address in map(address_of, status.reach) for status in self._heard.values())
+            contact.address in self._own.voters
+            or any(address_of(life) == contact.address for life in self._listeners)
+            or any(contact.expected in one.hears for one in self._agreement.heard.values())
         )
 
+    @trio.lowlevel.enable_ki_protection
     async def _keep_dialling(self, contact: _Contact) -> None:
-        pause = _FIRST_PAUSE
+        tries = 0
         while self._is_wanted(contact):
             began = trio.current_time()
-            contact.scope, contact.stale_at = trio.CancelScope(), began + _LONGEST_PAUSE
+            contact.scope, contact.stale_at = trio.CancelScope(), began + _STALE_DIAL
             with contact.scope:
-                was_heard = await self._dial(contact)
-                if was_heard and trio.current_time() > began + _LONGEST_PAUSE:
-                    pause = _FIRST_PAUSE
+                if await self._dial(contact, tries):
+                    tries = _TRIES_AFTER_LOSS
                 contact.stale_at = began
-                await trio.sleep(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
-        del self._contacts[str(contact.address)]
-        self._fill_vacancy()
+                await trio.sleep(self._endpoint.pause(tries))
+                tries += 1
+        del self._contacts[contact.address]
+        # Take up any that called when there was no room.
+        for life in reversed(self._listeners):
+            self._expect(life, has_called=False)
 
-    def _fill_vacancy(self) -> None:
-        """Take up those that called, or were named, when there was no room."""
-        for life in reversed(self._callers):
-            if address_of(life) not in self._contacts:
-                self._call_back(life)
-        for status in self._heard.values():
-            for life in status.reach:
-                self._contact(address_of(life))
-
-    async def _dial(self, contact: _Contact) -> bool:
-        """Try each of the host's addresses once, and hear the first member to answer to its end."""
-        key = str(contact.address)
+    async def _dial(self, contact: _Contact, tries: int) -> bool:
+        """Hear the member at this address until the connection ends. False if none answered."""
+        who, hear = contact.address, functools.partial(self._hear, contact)
         try:
-            targets = await resolve(contact.address)
-        except OSError as error:
-            self._note(key, f"{key}: {error}")
+            address = Address.parse(who, "an address")
+            return await self._endpoint.dial(who, address, self._introduce, hear, tries=tries)
+        except HandshakeError as error:
+            self._log_dispute(error)
+            # A founding needs only the voters, so nobody else may end one.
+            if who in self._own.voters and who not in self.disputes:
+                self.disputes[who] = (trio.current_time(), error.reason)
+                self._changed(0)
             return False
-        for family, target in targets:
-            if key not in self.notes:
-                self._note(key, f"{key}: no answer")
-            try:
-                await self._hear(contact, family, target, HANDSHAKE_TIME / len(targets))
-            except HandshakeError as error:
-                self._dispute(key, str(error))
-            except (OSError, HungUp, WireError) as error:
-                self._note(key, f"{key}: {'it sent ' * isinstance(error, WireError)}{error}")
-            finally:
-                life, contact.life = contact.life, None
-                if life is not None and self._heard.pop(life, None) is not None:
-                    self._changed()
-            if life is not None:
-                return True
-        return False
 
-    async def _hear(self, contact: _Contact, family: int, target: Any, patience: float) -> None:
-        key, settings = str(contact.address), self._settings
-        with trio.move_on_after(patience) as connecting:
-            stream = await open_stream(family, target)
-        if connecting.cancelled_caught:
-            raise HungUp("no answer")
-        guard(stream, settings.liveness)
-        conversation = Conversation(stream, f"the member at {key}")
+    async def _hear(self, contact: _Contact, talk: Conversation, other: Introduction) -> None:
+        agreement, patience = self._agreement, self._endpoint.settings.unresponsive
+        self._check_identity(other, contact.address)
+        contact.life, contact.expected, contact.host = other.life, other.life, talk.host
+        self._endpoint.note(contact.address, None)
+        self.disputes.pop(contact.address, None)
         try:
-            with conversation.patience(HANDSHAKE_TIME) as greeting:
-                await conversation.greet(settings.secret, self._tls)
-                other = await self._introduce(conversation)
-            if greeting.cancelled_caught:
-                raise HungUp("it accepts connections, but does not answer")
-            self._check_identity(other, key)
-            contact.life, contact.host = other.life, conversation.hosts()[1]
-            self.notes.pop(key, None)
-            self.disputes.pop(key, None)
             while True:
-                with trio.move_on_after(settings.unresponsive) as silence:
-                    body = await _receive(conversation)
+                with trio.move_on_after(patience) as silence:
+                    body = await talk.receive_bytes(MAX_MESSAGE)
                 if silence.cancelled_caught:
-                    raise HungUp(f"it has not answered for {settings.unresponsive:g} s")
+                    raise HungUp(f"it was silent for Settings.unresponsive, of {patience:g} s")
                 if body:
                     self._take(read_status(body, other.life))
         finally:
-            await conversation.close()
+            contact.life = ""
+            agreement.lose(other.life)
+            self._changed(0)
 
     def _check_identity(self, other: Introduction, dialled: str) -> None:
         found = address_of(other.life)
@@ -266,101 +205,60 @@ class Contacts:
             raise HungUp(f"the member there has the address {found}")
 
     def _take(self, status: Status) -> None:
-        before = self._heard.get(status.life)
-        self._heard[status.life] = status
-        if before is None or before.reach != status.reach:
-            for life in status.reach:
-                self._contact(address_of(life))
-        self._changed()
+        known = self._agreement.heard.get(status.life)
+        self._agreement.hear(status)
+        for life in status.hears - self._agreement.heard.keys():
+            self._expect(life, has_called=False)
+        self._changed(0 if known is None else delay_for(known, status, self._own.life))
 
     # Being heard
 
-    async def _accept(self, sock: trio.socket.SocketType) -> None:
-        listener = trio.SocketListener(sock)
-        while True:
-            try:
-                stream = await listener.accept()
-            except OSError as error:
-                # Such as a lack of descriptors, which need not end a generation that runs well.
-                self._note("accept", f"this member could not accept a connection: {error}")
-                await trio.sleep(_LONGEST_PAUSE)
-            else:
-                self._spawn("be heard", self._receive_caller, stream)
-
-    async def _receive_caller(self, stream: trio.SocketStream) -> None:
-        guard(stream, self._settings.liveness)
-        conversation = Conversation(stream, "a caller")
-        try:
-            conversation.where = f"a caller from {conversation.hosts()[1]}"
-            with (
-                conversation.patience(HANDSHAKE_TIME) as greeting,
-                _one_of(self._handshakes, conversation, greeting, MAX_HANDSHAKES),
-            ):
-                await conversation.answer(self._settings.secret, self._tls)
-                other = await self._introduce(conversation)
-            if not greeting.cancelled_caught:
-                await self._speak(conversation, other)
-        except HandshakeError as error:
-            self._dispute(conversation.where, str(error))
-        except (Stranger, WireError) as error:
-            what = f"it {'sent ' * isinstance(error, WireError)}{error}"
-            self._note(conversation.where, f"{conversation.where} was turned away: {what}")
-        except HungUp:
-            pass
-        finally:
-            await conversation.close()
-
-    async def _speak(self, conversation: Conversation, other: Introduction) -> None:
+    async def _speak(self, talk: Conversation, other: Introduction) -> None:
+        listeners = self._listeners
+        if other.life in listeners or len(listeners) >= 2 * MAX_CONTACTS:
+            replaced = other.life if other.life in listeners else next(iter(listeners))
+            listeners.pop(replaced).scope.cancel()
         async with trio.open_nursery() as nursery:
-            with _one_of(self._callers, other.life, nursery.cancel_scope, 2 * MAX_CONTACTS):
-                self._call_back(other.life)
-                nursery.start_soon(self._send_statuses, conversation, other)
-                try:
-                    await conversation.wait_for_hang_up()
-                finally:
-                    # Only this ends a write under TLS to a listener that has stopped reading.
-                    await conversation.close()
-            nursery.cancel_scope.cancel()
-
-    def _call_back(self, life: Life) -> None:
-        contact = self._contact(address_of(life))
-        if contact is not None and contact.caller != life:
-            contact.caller = life
-            # Whatever the dialler waits for, it is from before this start of that member.
-            if contact.life != life and trio.current_time() >= contact.stale_at:
-                contact.scope.cancel()
+            listener = listeners[other.life] = _Listener(nursery.cancel_scope)
+            self._expect(other.life, has_called=True)
+            nursery.start_soon(self._send_statuses, talk, listener, other)
+            try:
+                with contextlib.suppress(HungUp, records.WireError):
+                    await talk.wait_for_hang_up()
+            finally:
+                if listeners.get(other.life) is listener:
+                    del listeners[other.life]
+                self._flushing.unpark_all()
+                nursery.cancel_scope.cancel()
+                # Only this ends a write under TLS to a listener that has stopped reading.
+                await talk.close()
 
     @trio.lowlevel.enable_ki_protection
-    async def _send_statuses(self, conversation: Conversation, other: Introduction) -> None:
-        beat = max(other.patience / 1000 / _BEATS, _FIRST_PAUSE) if other.patience else math.inf
-        listener = _Listener(other.life)
-        self._listeners[listener] = None
-        try:
+    async def _send_statuses(self, talk: Conversation, to: _Listener, other: Introduction) -> None:
+        beat = min(max(other.patience / 1000 / _BEATS, 0.01), _LONGEST_BEAT)
+        with contextlib.suppress(HungUp):
             while True:
-                if self._encoded is None:
-                    self._encoded = _framed(records.dumps(self._status))
-                message = _framed(b"") if listener.knows is self._status else self._encoded
+                self._encoded = self._encoded or records.dumps(self._status)
+                message = b"" if to.knows is self._status else self._encoded
                 # Before the write, during which there may be more to publish.
-                listener.knows = self._status
-                listener.pause = trio.CancelScope(deadline=trio.current_time() + beat)
-                await conversation.write(message)
-                with listener.pause:
-                    await trio.sleep_forever()
-        except HungUp:
-            pass
-        finally:
-            del self._listeners[listener]
+                to.knows = self._status
+                to.next_message.set(trio.current_time() + beat)
+                await talk.send_bytes(message)
+                to.written = to.knows
+                self._flushing.unpark_all()
+                await to.next_message.wait()
 
     # Both sides
 
-    async def _introduce(self, conversation: Conversation) -> Introduction:
+    async def _introduce(self, talk: Conversation) -> Introduction:
         # Each speaks before it checks, so that both can name what they disagree on.
-        await conversation.write(_framed(records.dumps(self._own)))
-        ours, theirs = self._own, read_introduction(await _receive(conversation))
+        await talk.send_bytes(records.dumps(self._own))
+        ours, theirs = self._own, read_introduction(await talk.receive_bytes(MAX_MESSAGE))
         for what, our, their in [
             ("speaks the team protocol's version", ours.version, theirs.version),
             ("has the name", ours.name, theirs.name),
             ("has the voters", sorted(ours.voters), sorted(theirs.voters)),
+            ("keeps its state", _where(ours), _where(theirs)),
         ]:
             if our != their:
                 raise HandshakeError(
@@ -369,44 +267,11 @@ class Contacts:
                 )
         return theirs
 
-    def _note(self, key: str, text: str) -> None:
-        self.notes.pop(key, None)
-        self.notes[key] = printable(text[:500])
-        if len(self.notes) > _NOTES_KEPT:
-            del self.notes[next(iter(self.notes))]
-
-    def _dispute(self, key: str, reason: str) -> None:
-        self._note(key, reason)
-        if reason not in self._logged and len(self._logged) < MAX_CONTACTS:
-            self._logged.add(reason)
-            logger.warning("%s: %s", address_of(self._own.life), printable(reason))
-        # A founding needs nobody else, so nobody else may end one.
-        if key in self._own.voters and key not in self.disputes:
-            self.disputes[key] = (trio.current_time(), reason)
-            self._changed()
+    def _log_dispute(self, error: HandshakeError) -> None:
+        if error.reason not in self._logged and len(self._logged) < MAX_CONTACTS:
+            self._logged.add(error.reason)
+            logger.warning("%s: %s", address_of(self._own.life), printable(error.reason))
 
 
-@contextlib.contextmanager
-def _one_of(
-    scopes: dict[T, trio.CancelScope], key: T, scope: trio.CancelScope, most: int
-) -> Iterator[None]:
-    """Be among at most `most`, at the cost of one with the same key, or else of the oldest."""
-    if key in scopes or len(scopes) >= most:
-        scopes.pop(key if key in scopes else next(iter(scopes))).cancel()
-    scopes[key] = scope
-    try:
-        yield
-    finally:
-        if scopes.get(key) is scope:
-            del scopes[key]
-
-
-def _framed(body: bytes) -> bytes:
-    return _LENGTH.pack(len(body)) + body
-
-
-async def _receive(conversation: Conversation) -> bytes:
-    (length,) = _LENGTH.unpack(await conversation.read(_LENGTH.size))
-    if length > MAX_MESSAGE:
-        raise WireError(f"a message of {length} bytes, over the limit of {MAX_MESSAGE}")
-    return await conversation.read(length)
+def _where(member: Introduction) -> str:
+    return "on disk" if member.durable else "in memory"

@@ -1,423 +1,336 @@
-"""Carries out the agreement for one process: waits for each plan, and opens its mesh.
+"""One member's loop: it waits for a proposal, opens that mesh, and runs the user's body in it.
 
-Invariants:
-- `_react` follows every change, and is the only place where a status is published.
-- The phase leaves INSIDE only once the mesh is closed, and becomes WAITING only in the user's task.
-- A member that owes its user a generation does not say that it leaves until that has begun.
+A member waits only in the user's task. So by the time that it makes a promise, it has left its
+last mesh for good, as the protocol in `records` demands.
 """
 
 import contextlib
-import hmac
+import hashlib
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
-from typing import Final
+from contextvars import ContextVar
+from typing import Final, Self
 
 import attrs
 import trio
 
 from .._core import (
     Address,
-    Bind,
     CollectiveError,
-    CollectiveErrorGroup,
-    ConnectTimeout,
-    Contexts,
-    HandshakeError,
+    Endpoint,
+    Listener,
     Mesh,
-    NoQuorum,
-    Settings,
+    PeerFailed,
     causes,
-    listen_at,
-    open_listening,
+    on_stop_request,
     protected_context,
-    raise_unchanged,
+    records,
 )
 from .._text import printable
 from .agreement import Agreement
-from .changes import LEFT, Change, interruption_in_disguise, logger, loss_in
-from .contacts import Contacts
-from .messages import INSIDE, OUTSIDE, WAITING, Introduction, Plan, address_of
-from .state import Roster, State, Undecodable, wait_until_all_hold_it
+from .changes import LEFT, Change, describe_loss, logger, youngest_involved
+from .generation import Generation
+from .handover import HandOver
+from .messages import GONE, STOPPED, Introduction, Life, Proposal, address_of
+from .presence import Presence
+from .records import Keeper
 
-#: Seconds for which one that goes waits for the others to know, unless a member is still busy.
-LINGER: Final = 10.0
-#: Seconds for which even one that is cancelled waits, to pass on a stop request or a failure.
-_LAST_WORDS: Final = 1.0
-#: Seconds in which a newcomer may find a team that works, after meeting a voter that disagrees.
-_DISPUTE_TIME: Final = 1.0
 #: A mesh has `liveness` in which to form, within these bounds.
 _FORMING_TIME: Final = (5.0, 30.0)
-#: A generation that fails sooner than this counts towards the backoff.
+#: Seconds for which a member that a bug points at waits to hear if it points at a younger too.
+_BLAMING_TIME: Final = 1.0
+#: A generation that fails sooner than this counts towards the back-off.
 _STEADY: Final = 1.0
 _FIRST_BACKOFF: Final = 0.02
 _LONGEST_BACKOFF: Final = 2.0
 
-
-@attrs.frozen
-class Options:
-    own: Introduction
-    #: Where this member listens for each mesh.
-    meshes: Bind
-    timeout: float
-    settings: Settings
-    tls: Contexts | None
+#: For the tests' kit. It is called with each member of this context, whenever that has changed.
+team_observer: ContextVar["Callable[[Member], None] | None"] = ContextVar("team", default=None)
 
 
 class Member:
-    def __init__(self, options: Options, state: State) -> None:
-        self._options, self.state, self.life = options, state, options.own.life
-        self._agreement = agreement = Agreement(self.life, options.own.voters)
-        self.contacts = Contacts(options.own, options.settings, options.tls, agreement, self._react)
-        self._token = trio.lowlevel.current_trio_token()
-        self._sleepers = trio.lowlevel.ParkingLot()
-        # Set from any thread, and read by `_react`.
-        self._asked_to_stop = self._asked_to_leave = False
-        #: While a body runs: its mesh's own `request_stop`.
-        self.stop_mesh: Callable[[], None] | None = None
-        #: While a mesh forms: cancelled if it cannot.
-        self._forming: trio.CancelScope | None = None
-        self._listener: trio.socket.SocketType | None = None
-        self._owes_generation = self._has_left = self._is_closed = False
-        self._failure_was_raised = False
-        self._backoff = 0.0
-        self._pause_until = self._rest_until = -math.inf
-        self._last_trouble: str | None = None
+    """What a team and a replica are built on. Iterating over it gives the generations."""
+
+    def __init__(
+        self, own: Introduction, endpoint: Endpoint, keeper: Keeper, limits: tuple[float, float]
+    ) -> None:
+        """`limits` has the seconds for a wait for the first generation, and for any later one."""
+        self.life, self.settings, self.keeper = own.life, endpoint.settings, keeper
+        self._endpoint, self._limits = endpoint, limits
+        self._agreement = Agreement(own.life, own.voters, keeper.record, durable=keeper.durable)
+        self.presence = Presence(own, endpoint, self._agreement, self._reacted)
+        self._hand_over = HandOver(self._agreement, keeper)
+        self._token, self._observer = trio.lowlevel.current_trio_token(), team_observer.get()
+        self._latest: Generation | None = None
+        self._one_task = trio.Lock()
+        self._listener: Listener | None = None
+        #: Around a proposal's mesh until its generation begins, and cancelled if it cannot.
+        self._trying: trio.CancelScope | None = None
+        #: While a body runs: its mesh, and what asks that mesh's ranks to stop.
+        self._running: tuple[Mesh, Callable[[], None]] | None = None
+        self._has_begun = self._block_has_ended = False
+        self._backoff, self._pause_until = 0.0, -math.inf
 
     # From any thread
 
     @property
     def stop_requested(self) -> bool:
-        return self._asked_to_stop or self._agreement.status.stopping
+        return self.presence.asked_to_stop or self._agreement.status.ending == STOPPED
+
+    @property
+    def in_generation(self) -> bool:
+        return self._running is not None
 
     def request_stop(self) -> None:
-        self._asked_to_stop = True
+        self.presence.asked_to_stop = True
         self._interrupt()
 
     def leave(self) -> None:
-        self._asked_to_leave = True
+        self.presence.asked_to_leave = True
         self._interrupt()
 
     def _interrupt(self) -> None:
         with contextlib.suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self._react, idempotent=True)
+            self._token.run_sync_soon(self.presence.react_within, 0, idempotent=True)
         # At once, so that the very next tick ends, as in any mesh.
-        if (stop_mesh := self.stop_mesh) is not None:
-            stop_mesh()
+        if (running := self._running) is not None:
+            running[1]()
 
-    # Reacting
+    # From any task
 
-    @trio.lowlevel.enable_ki_protection
-    def _react(self) -> None:
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Tell the others not to wait for this member, or choose it, while the block lasts."""
+        self._agreement.update(aside=True)
+        self.presence.react_within(0)
+        try:
+            yield
+        finally:
+            self._agreement.update(aside=False)
+            self.presence.react_within(0)
+
+    @property
+    def members(self) -> frozenset[Life]:
+        """Those of the last generation that began."""
+        return self._agreement.members
+
+    @property
+    def settled(self) -> bool:
+        """Whether a body runs, in a mesh that has not failed and has no change pending."""
+        mesh = self._running and self._running[0]
+        return bool(mesh and mesh.failure is None and not mesh.stop_requested)
+
+    @property
+    def closed(self) -> bool:
+        return self._agreement.status.phase == GONE
+
+    @property
+    def waiting_since(self) -> float | None:
+        return self.presence.waiting_since
+
+    @property
+    def gives_up_at(self) -> float:
+        return self.presence.gives_up_at
+
+    def describe(self) -> str:
+        return f"waits for a generation, {self.presence.describe()}"
+
+    def _reacted(self) -> None:
         agreement = self._agreement
-        agreement.update(
-            stopping=self.stop_requested,
-            leaving=self._asked_to_leave and not self._owes_generation,
-            entering=self._owes_generation,
-        )
-        agreement.step()
-        self.contacts.publish()
-        roster = self.state.roster
-        for life in agreement.status.leavers:
-            if life in roster.members:
-                roster.reasons.setdefault(life, LEFT)
-        if self._forming is not None and (agreement.absent() or agreement.status.is_over):
-            self._forming.cancel()
-        if self.stop_mesh is not None and agreement.wants_change():
-            self.stop_mesh()
-        self._sleepers.unpark_all()
-
-    def _become(self, **changes: object) -> None:
-        self._agreement.update(**changes)
-        self._react()
-
-    async def _sleep_until(self, deadline: float) -> None:
-        """Or until anything changes."""
-        with trio.move_on_at(deadline):
-            await self._sleepers.park()
+        for one in agreement.heard.values():
+            if one.leaving:
+                self._hand_over.note_departure(one.life, LEFT)
+        is_too_late = trio.current_time() >= self.presence.gives_up_at
+        if self._trying is not None and (is_too_late or agreement.should_give_up()):
+            self._trying.cancel()
+        if self._running and (self.presence.asked_to_leave or agreement.wants_change()):
+            self._running[1]()
+        if self._observer is not None:
+            self._observer(self)
 
     # Between generations
 
+    def __aiter__(self) -> Self:
+        return self
+
     @trio.lowlevel.enable_ki_protection
-    async def next_generation(self) -> bool:
-        """Wait until a plan names this member. False if its loop is over instead."""
-        self._owes_generation = False
-        self._react()
-        await trio.lowlevel.checkpoint()
-        if not self._has_left:
-            deadline = trio.current_time() + self._options.timeout
-            self._owes_generation = await self._await_plan(deadline)
-            self._has_left = not self._owes_generation
-        return self._owes_generation
-
-    async def _await_plan(self, deadline: float) -> bool:
-        agreement = self._agreement
-        while await self._await_invitation(deadline):
-            plan = agreement.status.plan
-            assert plan is not None
-            if plan.passing:
-                async with self._open(plan, deadline):
-                    pass
-            elif agreement.status.leaving:
-                self._become(phase=OUTSIDE)
-            else:
-                return True
-        failure = agreement.status.failure
-        if failure is not None and not self._failure_was_raised:
-            self._failure_was_raised = True
-            raise CollectiveErrorGroup("another member's failure ended the team", [failure])
-        return False
-
-    async def _await_invitation(self, deadline: float) -> bool:
-        agreement = self._agreement
-        if agreement.status.phase == OUTSIDE and not agreement.status.is_over:
-            await trio.sleep_until(min(self._pause_until, deadline))
-            if self._listener is None:
-                self._listener = await listen_at(self._options.meshes)
-            resting = trio.current_time() < self._rest_until
-            self._become(phase=WAITING, port=self._listener.getsockname()[1], resting=resting)
-        try:
-            return await self._wait(deadline)
-        finally:
-            if agreement.status.phase == WAITING:
-                self._become(phase=OUTSIDE)
-
-    async def _wait(self, deadline: float) -> bool:
-        agreement = self._agreement
-        patient, linger_until = True, math.inf
-        report_at = trio.current_time() + self._options.settings.stall_warning
-        while not (agreement.status.is_over or agreement.may_go()):
-            now, status = trio.current_time(), agreement.status
-            if patient:
-                linger_until = now + LINGER
-            patient = not self._asked_to_leave or bool(agreement.awaited())
-            if status.leaving and now >= min(deadline, linger_until):
-                logger.warning("%s leaves without the others' knowing", address_of(self.life))
-                return False
-            if now >= deadline:
-                raise self._no_quorum()
-            if status.phase == INSIDE:
-                return True
-            if now >= linger_until:
-                raise self._no_quorum("this member was asked to leave, and so waits no longer")
-            if now >= report_at:
-                report_at = math.inf
-                self._report_wait()
-            if status.resting and now >= self._rest_until:
-                self._become(resting=False)
-                continue
-            await self._sleep_until(
-                min(
-                    deadline,
-                    report_at,
-                    math.inf if patient else linger_until,
-                    self._rest_until if status.resting else math.inf,
-                    self._check_disputes(now),
-                )
+    async def __anext__(self) -> Generation:
+        self._check_open()
+        if self._one_task.locked() or (self._latest and not self._latest._has_ended):
+            raise RuntimeError(
+                "run each generation, with `async with generation as mesh`, before the next"
             )
+        async with self._one_task:
+            if not await self._has_next():
+                raise StopAsyncIteration
+            self._agreement.update(entering=True)
+            self._latest = Generation(self._generation)
+        return self._latest
+
+    async def _has_next(self) -> bool:
+        self._agreement.update(entering=False)
+        self.presence.start_waiting(self._limits[self._has_begun])
+        try:
+            while not self.closed and (invitation := await self._invitation()) is not None:
+                if not self.presence.asked_to_leave:
+                    return True
+                # The others need it for one more generation, in which it runs no body.
+                with trio.CancelScope() as scope:
+                    async with self._try(*invitation):
+                        scope.cancel()
+                        await trio.lowlevel.checkpoint()
+        finally:
+            self.presence.stop_waiting()
+        self._agreement.update(phase=GONE)
+        self.presence.react()
         return False
 
-    def _check_disputes(self, now: float) -> float:
-        """Returns when to look again. A team that works is not ended by one that disagrees."""
-        if self._agreement.status.founding or not self.contacts.disputes:
-            return math.inf
-        since, reason = min(self.contacts.disputes.values())
-        if now >= since + _DISPUTE_TIME:
-            raise self._could_not_go_on(HandshakeError(reason))
-        return since + _DISPUTE_TIME
-
-    def _report_wait(self) -> None:
-        cause = self._explain_wait()
-        unreached = [voter for voter in cause.voters if voter not in cause.reached]
-        logger.warning(
-            "%s has waited %.3g s for a generation, with %d of %d voters%s%s",
-            address_of(self.life),
-            self._options.settings.stall_warning,
-            len(cause.reached),
-            len(cause.voters),
-            printable(f"; it lacks {', '.join(unreached)}") if unreached else "",
-            "".join(f"\n  {note}" for note in getattr(cause, "__notes__", ())),
-        )
-
-    def _no_quorum(self, why: str | None = None) -> CollectiveErrorGroup:
-        return self._could_not_go_on(self._explain_wait(why))
-
-    def _explain_wait(self, why: str | None = None) -> NoQuorum:
-        agreement = self._agreement
-        here = {self.life, *agreement.heard}
-        voters = tuple(map(address_of, agreement.voters)) or self._options.own.voters
-        reached = set(map(address_of, here.intersection(agreement.voters or here)))
-        cause = NoQuorum(tuple(voter for voter in voters if voter in reached), voters)
-        notes = [
-            f"{voter} has restarted, and has no vote until a quorum admits it, "
-            "or every voter has restarted"
-            for voter in voters
-            if voter not in reached and voter in map(address_of, here)
-        ]
-        notes += [f"{address_of(life)} has not come round its loop" for life in agreement.awaited()]
-        for note in filter(None, [why, *notes, self._last_trouble, *self.contacts.notes.values()]):
-            cause.add_note(note)
-        return cause
-
-    def _could_not_go_on(self, cause: CollectiveError) -> CollectiveErrorGroup:
-        return CollectiveErrorGroup(f"{address_of(self.life)} could join no generation", [cause])
+    async def _invitation(self) -> tuple[Life, Proposal] | None:
+        if trio.current_time() < self._pause_until:
+            await trio.sleep_until(self._pause_until)
+        if self._listener is None:
+            self._listener = await self._endpoint.listen_for_mesh()
+        return await self.presence.invitation(self._listener.port)
 
     # A generation
 
     @protected_context
-    async def generation(self) -> AsyncIterator[tuple[Mesh, Change]]:
-        """The first generation to begin, from the plan that `next_generation` found."""
-        deadline = trio.current_time() + self._options.timeout
-        while await self._await_plan(deadline):
-            plan = self._agreement.status.plan
-            assert plan is not None
-            async with self._open(plan, deadline) as mesh:
-                if mesh is not None:
-                    yield mesh, self._begin(plan, mesh)
-            if mesh is not None:
-                return
-        raise self._no_quorum("the team ended while this member was cut off")
+    async def _generation(self) -> AsyncIterator[tuple[Mesh, Change]]:
+        """Try one proposal after another, until a generation begins."""
+        self._check_open()
+        self.presence.start_waiting(self._limits[self._has_begun])
+        try:
+            began = None
+            while began is None:
+                invitation = await self._invitation()
+                assert invitation is not None, "a member that is entering cannot go"
+                async with self._try(*invitation) as began:
+                    if began is not None:
+                        self._begin(*began)
+                        yield began
+        finally:
+            self._agreement.update(entering=False)
+            self.presence.stop_waiting()
 
-    def _begin(self, plan: Plan, mesh: Mesh) -> Change:
-        change = Change.between(self.state.roster, plan)
+    def _begin(self, mesh: Mesh, change: Change) -> None:
         change.log(self.life)
-        self.state.roster = Roster(plan.members)
-        self._owes_generation, self._last_trouble = False, None
-        self.stop_mesh = mesh.request_stop
-        # The mesh's own stop now means any planned change, so the user's must say more.
-        mesh.request_stop = self.request_stop  # type: ignore[method-assign]
-        self._react()
-        return change
+        if change.founded and self.keeper.durable and not self.keeper.record.position:
+            logger.info(
+                "%s: no voter had any state, so the team starts anew", address_of(self.life)
+            )
+        # The mesh's own stop now means any planned change, so the user's request must say more.
+        self._running, self._has_begun = (mesh, on_stop_request(mesh, self.request_stop)), True
+        self._agreement.update(entering=False)
+        self.presence.last_trouble = ""
+        self.presence.stop_waiting()
+        self.presence.react()
 
     @protected_context
-    async def _open(self, plan: Plan, deadline: float) -> AsyncIterator[Mesh | None]:
-        """One try at a plan's mesh, which absorbs losses. Gives None if no body is to run."""
-        mesh, began, ended_well = None, False, False
-        # What this member alone raises, once the mesh has told the others that it is lost.
-        own: BaseException | None = None
-        is_new, since = self._agreement.status.held < plan.floor, trio.current_time()
+    async def _try(
+        self, proposer: Life, proposal: Proposal
+    ) -> AsyncIterator[tuple[Mesh, Change] | None]:
+        """Take part in one proposal, and absorb losses. Gives None if no generation began."""
+        agreement, rank = self._agreement, proposal.members.index(self.life)
+        mesh, change, ended_well, began_at = None, None, False, math.inf
+        agreement.accept(proposer, proposal)
         try:
-            with trio.CancelScope() as scope:
-                self._forming = scope
-                self._react()
-                async with self._form(plan, await self._addresses(plan, scope, deadline)) as mesh:
-                    # From here on the mesh itself reports whoever goes, and for what cause.
-                    self._forming, scope.deadline = None, deadline
-                    own = await self._take_state(mesh)
-                    if own is not None:
-                        scope.cancel()
-                    await _lift_deadline(scope)
-                    if not plan.passing:
-                        began, since = True, trio.current_time()
-                        try:
-                            yield mesh
-                        except BaseException as error:
-                            if (own := interruption_in_disguise(error)) is None:
-                                raise
-                            raise SystemExit from None
-                ended_well = True
+            with trio.CancelScope() as self._trying:
+                self.presence.react()
+                await self.keeper.store(attrs.evolve(self.keeper.record, promised=proposal.number))
+                await trio.lowlevel.checkpoint_if_cancelled()
+                async with self._open_mesh(proposal, rank) as mesh:
+                    agreement.has_formed = True
+                    change = await self._hand_over.run(mesh, proposal)
+                    if change is not None:
+                        self._trying, began_at = None, trio.current_time()
+                        yield mesh, change
+                ended_well = change is not None
         except BaseException as error:
-            if not self._absorbs(error, plan, mesh, began) and not (began and own is not None):
+            found = causes((mesh.failure if mesh else error) or Exception())
+            if not _is_made_of(error, found) or await self._must_end(found, proposal, rank):
                 raise
         finally:
-            self._forming = self.stop_mesh = None
+            self._trying = self._running = None
             self._close_listener()
-            self._pace(ended_well, began, is_new, trio.current_time() - since)
-            finished = began and ended_well and mesh is not None and not mesh.stop_requested
-            self._become(phase=OUTSIDE, finished=finished)
-        if own is not None:
-            raise_unchanged(own)
-        if not began:
+            self._pace(ended_well, trio.current_time() - began_at)
+            finished = ended_well and mesh is not None and not mesh.stop_requested
+            agreement.come_out(self.keeper.record, finished=finished)
+            self.presence.react_within(0)
+        if change is None:
             yield None
 
-    async def _addresses(
-        self, plan: Plan, scope: trio.CancelScope, deadline: float
-    ) -> list[Address]:
-        scope.deadline = deadline
-        while (ports := self._agreement.ports()) is None:
-            await self._sleepers.park()
-        # The engine would take a deadline around its block for one that the body cannot outlive.
-        scope.deadline = math.inf
-        hosts = [self.contacts.host_of(life) if life != self.life else "" for life in plan.members]
-        return list(map(Address, hosts, ports))
+    def _open_mesh(self, proposal: Proposal, rank: int) -> AbstractAsyncContextManager[Mesh]:
+        assert self._listener is not None
+        host_of = self.presence.contacts.host_of
+        hosts = ["" if life == self.life else host_of(life) for life in proposal.members]
+        addresses = list(map(Address, hosts, proposal.ports.values()))
+        timeout = min(max(self.settings.liveness, _FORMING_TIME[0]), _FORMING_TIME[1])
+        # A port may still be dialled for an earlier mesh, or for another team's.
+        identity = hashlib.sha256(records.dumps(proposal)).hexdigest()[:32]
+        return self._endpoint.open_mesh(rank, self._listener, addresses, timeout, identity)
 
-    def _form(self, plan: Plan, addresses: list[Address]) -> AbstractAsyncContextManager[Mesh]:
-        settings, tls, listener = self._options.settings, self._options.tls, self._listener
-        assert listener is not None
-        # A port may still be dialled for an earlier mesh, or another team's.
-        generation = f"{self._agreement.status.founding} {plan.number}".encode(errors="replace")
-        ticket = hmac.digest(_as_bytes(settings.secret or b""), generation, "sha256")
-        shortest, longest = _FORMING_TIME
-        timeout = min(max(settings.liveness, shortest), longest, self._options.timeout)
-        rank = plan.members.index(self.life)
-        return open_listening(rank, listener, addresses, timeout, settings, tls, ticket=ticket)
-
-    async def _take_state(self, mesh: Mesh) -> CollectiveErrorGroup | None:
-        """Returns the error to raise if this member alone cannot read the state."""
-        try:
-            await self.state.hand_over(mesh, self._agreement.status.held)
-        except Undecodable as undecodable:
-            return undecodable.group
-        self._agreement.hold_state()
-        await wait_until_all_hold_it(mesh)
-        return None
-
-    def _absorbs(self, error: BaseException, plan: Plan, mesh: Mesh | None, began: bool) -> bool:
-        """Take note of why a mesh failed, and say whether `error` is no more than a loss."""
-        failure = error if mesh is None else mesh.failure
-        found = [] if failure is None else causes(failure)
+    async def _must_end(self, found: list[CollectiveError], proposal: Proposal, rank: int) -> bool:
+        """Take note of why a mesh failed, and say whether this member is to end for it."""
+        began, self._running, is_blamed = self.in_generation, None, False
         for cause in found:
-            loss, rank = loss_in(cause), getattr(cause, "rank", -1)
+            loss, culprit = describe_loss(cause, self.settings), getattr(cause, "rank", None)
+            has_raised = isinstance(cause, PeerFailed) and cause.type_name != "Cancelled"
+            if has_raised and culprit == rank:
+                return True
+            if loss is None:
+                culprit = youngest_involved(cause)
+                is_blamed |= culprit == rank
             if not began:
-                self._last_trouble = printable(
-                    f"the mesh of generation {plan.number} did not form: {cause}",
-                    keep_newlines=True,
-                )
-            if loss is None and (began or not isinstance(cause, ConnectTimeout | HandshakeError)):
-                self._agreement.update(failure=cause)
-                self._failure_was_raised = True
-                return False
-            if began and loss is not None and rank in range(len(plan.members)):
-                self.state.roster.reasons.setdefault(plan.members[rank], loss)
-        return isinstance(error, BaseExceptionGroup) and not error.split(lambda e: e in found)[1]
+                trouble = f"the mesh of generation {proposal.number} did not form: {cause}"
+                self.presence.last_trouble = printable(trouble, keep_newlines=True)
+            if culprit is not None and culprit != rank and culprit < len(proposal.members):
+                life = proposal.members[culprit]
+                if began:
+                    reason = loss or f"it was ended by a {type(cause).__name__}"
+                    self._hand_over.note_departure(life, reason)
+                if has_raised or loss is None:
+                    here, there = address_of(self.life), address_of(life)
+                    logger.warning("%s goes on without %s, since %s", here, there, cause)
+        return is_blamed and await self._is_blamed_alone(proposal, rank)
 
-    def _pace(self, ended_well: bool, began: bool, is_new: bool, seconds: float) -> None:
+    async def _is_blamed_alone(self, proposal: Proposal, rank: int) -> bool:
+        agreement, younger = self._agreement, proposal.members[rank + 1 :]
+        self._trying = None
+        agreement.update(blamed=proposal.number)
+        self.presence.react()
+        with trio.CancelScope(deadline=trio.current_time() + _BLAMING_TIME, shield=True):
+            await self.presence.contacts.flush()
+            await self.presence.wait_until(lambda: agreement.is_blamed_alone(younger) is not None)
+        return agreement.is_blamed_alone(younger) is not False
+
+    def _pace(self, ended_well: bool, seconds: float) -> None:
         """The first failure is answered at once. Each that soon follows doubles the pause."""
-        if ended_well or (began and seconds >= _STEADY):
+        if ended_well or seconds >= _STEADY:
             self._backoff = 0
-        now, pause = trio.current_time(), self._backoff
-        self._pause_until = now + pause
+        self._pause_until = trio.current_time() + self._backoff
         if not ended_well:
-            self._backoff = min(2 * pause or _FIRST_BACKOFF, _LONGEST_BACKOFF)
-        # The fault may be this newcomer's, such as a firewall, and must not stall the others.
-        if is_new and not (began or ended_well) and (pause or seconds >= _STEADY):
-            self._rest_until = now + 2 * seconds + 10 * pause
+            self._backoff = min(2 * self._backoff or _FIRST_BACKOFF, _LONGEST_BACKOFF)
 
     # The end
 
     @trio.lowlevel.enable_ki_protection
     async def finish(self, *, normally: bool) -> None:
-        """Leave, unless by an exception. If the team is over, stay until the others know."""
+        """Leave, unless by an exception. If the team is ending, stay until the others know."""
         try:
             if normally:
-                self._asked_to_leave = True
-                await self.next_generation()
+                self.presence.asked_to_leave = True
+                await self._has_next()
         finally:
-            self._react()
-            with trio.CancelScope(deadline=trio.current_time() + _LAST_WORDS, shield=True):
-                while not self._agreement.others_know_of_ending():
-                    await self._sleepers.park()
-        with trio.move_on_after(LINGER):
-            while self._agreement.status.is_over and not self._agreement.may_go():
-                await self._sleepers.park()
+            self._block_has_ended = True
+            self._close_listener()
+            await self.presence.say_goodbye()
+        if normally and self._agreement.status.ending:
+            await self.presence.outlast_the_team()
 
-    def check_open(self) -> None:
-        if self._is_closed:
+    def _check_open(self) -> None:
+        if self._block_has_ended:
             raise trio.ClosedResourceError("this team's block has ended")
-
-    def close(self) -> None:
-        self._is_closed = True
-        self._close_listener()
 
     def _close_listener(self) -> None:
         listener, self._listener = self._listener, None
@@ -425,11 +338,5 @@ class Member:
             listener.close()
 
 
-async def _lift_deadline(scope: trio.CancelScope) -> None:
-    if scope.cancel_called:
-        await trio.lowlevel.checkpoint()
-    scope.deadline = math.inf
-
-
-def _as_bytes(secret: str | bytes) -> bytes:
-    return secret.encode(errors="surrogatepass") if isinstance(secret, str) else secret
+def _is_made_of(error: BaseException, found: list[CollectiveError]) -> bool:
+    return isinstance(error, BaseExceptionGroup) and not error.split(lambda leaf: leaf in found)[1]

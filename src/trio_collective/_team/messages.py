@@ -1,4 +1,4 @@
-"""What members say to each other outside their meshes. docs/wire.md is the specification."""
+"""What members say to each other, and the checks on it. docs/wire.md is the specification."""
 
 import functools
 from collections.abc import Iterable
@@ -6,27 +6,32 @@ from typing import Final
 
 import attrs
 
-from .._core import MAX_NAME, MAX_PORT, Cause, WireError, parse_address, records
+from .._core import Address, records
+from .records import Offer, Record
 
-VERSION: Final = 1
+VERSION: Final = 2
 MAX_MEMBERS: Final = 64
 #: Processes that one member keeps in touch with: members, and those that wait to be.
 MAX_CONTACTS: Final = 128
 MAX_MESSAGE: Final = 2**20
+MAX_NAME: Final = 255
 _MAX_TOKEN: Final = 64
 
-#: One start of one process, as "address#token". A restart has a new token, and is a stranger.
+#: One start of one process, as "address#token". A restart has a new token.
 Life = str
-#: A round, and its leader's place among the voters, counted from 1.
-Ballot = tuple[int, int]
-NO_BALLOT: Final[Ballot] = (0, 0)
 
 #: Between generations, in the user's code or backing off.
 OUTSIDE: Final = "outside"
-#: Ready for the next generation, and voting on it.
+#: Ready for the next generation.
 WAITING: Final = "waiting"
-#: Forming the mesh of its plan, or in it.
+#: Forming the mesh of a proposal, or in it.
 INSIDE: Final = "inside"
+#: Its loop has ended.
+GONE: Final = "gone"
+
+#: The two reasons for which a team ends: a request, or every body's return.
+STOPPED: Final = "stopped"
+FINISHED: Final = "finished"
 
 
 def address_of(life: Life) -> str:
@@ -41,23 +46,22 @@ class Introduction:
     life: Life
     name: str
     voters: tuple[str, ...]
-    #: After this many milliseconds of silence I take you for frozen. 0 is never.
+    #: After this many milliseconds of silence I take you for frozen.
     patience: int = 0
+    durable: bool = False
 
 
 @attrs.frozen
-class Plan:
-    """A generation, as it was decided."""
+class Proposal:
+    """A generation that a leader asks its members to form."""
 
     number: int
-    #: In rank order, which is oldest first.
-    members: tuple[Life, ...] = ()
-    #: No generation between this number and `number` began, so its members' state is enough.
-    floor: int = 0
-    #: Its members only take the state from one that leaves. No body runs.
-    passing: bool = False
-    #: The team is over.
-    ended: bool = False
+    #: Where each member listens for the mesh, in rank order, which is oldest first.
+    ports: dict[Life, int]
+
+    @property
+    def members(self) -> tuple[Life, ...]:
+        return tuple(self.ports)
 
 
 @attrs.frozen
@@ -65,103 +69,140 @@ class Status:
     """All that one member has to say. Each replaces the one before."""
 
     life: Life
-    #: The founding that I belong to, or wait to be admitted to.
-    founding: str = ""
-    #: The latest that I know of; None until one has named me.
-    plan: Plan | None = None
     phase: str = OUTSIDE
-    #: Whose statuses I hear, and which of those have said that they leave.
+    #: My record, less its position. It guides the leader; only the one sent in a mesh counts.
+    record: Record = attrs.field(default=Record())
+    #: The last generation of my record's team that I know to have begun.
+    began: int = 0
+    #: The generation and the rank at which I last joined. The oldest member has the lowest.
+    since: tuple[int, int] | None = None
+    #: Whose statuses I hear.
     reach: tuple[Life, ...] = ()
-    leavers: tuple[Life, ...] = ()
-    #: The voters with whom I would found the team.
-    founders: tuple[Life, ...] = ()
-    #: The last generation whose state was handed to me.
-    held: int = 0
+    #: The team and generation of the newest copy that I hear of, if I am a voter.
+    newest: tuple[int, int] = (0, 0)
     #: Where I listen for my next mesh.
     port: int = 0
 
-    #: The mesh of my plan ended normally, and not for a stop.
-    finished: bool = False
+    #: I am a voter, and reach enough members to make a generation.
+    able: bool = False
+    #: The able voter whose proposal I wait for, which may be myself.
+    leader: Life = ""
+    proposal: Proposal | None = None
+    #: Whose proposal I took up when I made my last promise.
+    proposer: Life = ""
+
+    #: Do not wait for me, or choose me, for the moment.
+    aside: bool = False
+    leaving: bool = False
     #: My user is in `async with generation`, which only a running generation can end well.
     entering: bool = False
-    #: A mesh failed to form when I was new to it, so go on without me for a while.
-    resting: bool = False
-    leaving: bool = False
-    stopping: bool = False
-    #: What ended the team.
-    failure: Cause | None = None
+    #: My last mesh ended normally, and not for a stop.
+    finished: bool = False
+    #: Why the team ends, if it does. Whoever hears this repeats it.
+    ending: str = ""
+    #: The generation whose failure I would end for, unless a younger member says the same.
+    blamed: int = 0
 
-    #: I have a quorum, and a plan to propose.
-    leading: bool = False
-    promised: Ballot = NO_BALLOT
-    accepted_in: Ballot = NO_BALLOT
-    accepted: Plan | None = None
+    @functools.cached_property
+    def address(self) -> str:
+        return address_of(self.life)
 
-    @property
-    def number(self) -> int:
-        return 0 if self.plan is None else self.plan.number
+    @functools.cached_property
+    def hears(self) -> frozenset[Life]:
+        return frozenset((self.life, *self.reach))
 
     @property
-    def is_over(self) -> bool:
-        return self.failure is not None or (self.plan is not None and self.plan.ended)
+    def is_willing(self) -> bool:
+        return not (self.aside or self.leaving or self.phase == GONE)
+
+    @property
+    def copy(self) -> tuple[int, int]:
+        """Orders the copies that would be a loss, across teams. It is zero for any other."""
+        return (self.record.team, self.record.synced) if self.record.established else (0, 0)
+
+    def reaches(self, other: "Status") -> bool:
+        """Whether the two hear each other."""
+        return other.life in self.hears and self.life in other.hears
+
+
+@attrs.frozen
+class Roster:
+    """The members of the last generation that began, and what is known of any that have gone."""
+
+    members: tuple[Life, ...] = ()
+    reasons: dict[Life, str] = attrs.Factory(dict)
+
+
+# Each reader raises `WireError` for what no member would send.
 
 
 def read_introduction(body: bytes) -> Introduction:
-    """Raises `WireError`."""
     said: Introduction = records.loads(Introduction, body)
-    check_lives([said.life], 1)
+    _check_lives([said.life], 1)
     if len(said.name) > MAX_NAME or len(said.voters) > MAX_MEMBERS or said.patience < 0:
-        raise WireError("an introduction that is over a limit")
+        raise records.WireError("an introduction that is over a limit")
     for voter in said.voters:
         _check_address(voter)
     return said
 
 
 def read_status(body: bytes, sender: Life) -> Status:
-    """Raises `WireError`."""
     said: Status = records.loads(Status, body)
-    if said.life != sender or said.phase not in (OUTSIDE, WAITING, INSIDE):
-        raise WireError("another member's status, or one in no known phase")
-    if len(said.founding) > _MAX_TOKEN or not 0 <= said.port <= MAX_PORT:
-        raise WireError("a status with a founding or a port out of range")
-    if (said.phase == INSIDE and not said.port) or (said.plan is not None and not said.founding):
-        raise WireError("a status that lacks its port or its founding")
-    check_lives(said.reach, MAX_CONTACTS)
-    check_lives(said.leavers, MAX_CONTACTS)
-    check_lives(said.founders, MAX_MEMBERS)
-    numbers = [said.held, *said.promised, *said.accepted_in]
-    for plan in filter(None, (said.plan, said.accepted)):
-        check_lives(plan.members, MAX_MEMBERS)
-        numbers += [plan.number - 1, plan.floor]
-    # These are counted up, and must still fit a record afterwards.
-    if not all(0 <= number < 2**62 for number in numbers):
-        raise WireError("a status with a number out of range")
-    if (said.accepted is None) != (said.accepted_in == NO_BALLOT):
-        raise WireError("a vote that lacks its ballot or its plan")
-    if said.accepted is not None and said.accepted.number != said.number + 1:
-        raise WireError("a vote for a generation that is not the next")
+    if said.life != sender or said.phase not in (OUTSIDE, WAITING, INSIDE, GONE):
+        raise records.WireError("another member's status, or one in no known phase")
+    if said.ending not in ("", STOPPED, FINISHED):
+        raise records.WireError("a status with no known reason for ending")
+    _check_lives(said.reach, MAX_CONTACTS)
+    _check_numbers(*attrs.astuple(said.record), said.began)
+    ports = [said.port] if said.port or said.phase == WAITING else []
+    if (proposal := said.proposal) is not None:
+        _check_lives(proposal.members, MAX_MEMBERS)
+        _check_numbers(proposal.number)
+        ports += proposal.ports.values()
+    if not all(0 < port < 2**16 for port in ports):
+        raise records.WireError("a status with a port out of range")
     return said
 
 
-def check_lives(lives: Iterable[Life], most: int) -> None:
-    addresses = [_checked_address_of(life) for life in lives]
+def read_offer(body: bytes) -> Offer:
+    said: Offer = records.loads(Offer, body)
+    _check_numbers(*attrs.astuple(said.record), said.fresh_team, said.began)
+    return said
+
+
+def read_roster(body: bytes) -> Roster:
+    said: Roster = records.loads(Roster, body)
+    _check_lives(said.members, MAX_MEMBERS)
+    if not said.reasons.keys() <= set(said.members):
+        raise records.WireError("a reason for the going of one that was no member")
+    return said
+
+
+def _check_numbers(*numbers: int) -> None:
+    # These are counted up, and must still fit 64 bits afterwards.
+    if not all(0 <= number < 2**62 for number in numbers):
+        raise records.WireError("a number that is out of range")
+
+
+def _check_lives(lives: Iterable[Life], most: int) -> None:
+    addresses = list(map(_checked_address_of, lives))
     if len(addresses) > most or len(set(addresses)) < len(addresses):
-        raise WireError(f"a list of members with an address twice, or with more than {most}")
+        raise records.WireError(f"a list of members with an address twice, or over {most}")
 
 
 @functools.lru_cache(4 * MAX_CONTACTS)
 def _checked_address_of(life: Life) -> str:
     address, _, token = life.partition("#")
     if not (token.isascii() and token.isalnum() and len(token) <= _MAX_TOKEN):
-        raise WireError(f"a member with a malformed token: {life[:100]!r}")
+        raise records.WireError(f"a member with a malformed token: {life[:100]!r}")
     _check_address(address)
     return address
 
 
 def _check_address(text: str) -> None:
     try:
-        clean = str(parse_address(text, "an address"))
+        clean = str(Address.parse(text, "an address"))
     except ValueError:
         clean = None
     if clean != text:
-        raise WireError(f"an address that cannot be dialled: {text[:100]!r}")
+        raise records.WireError(f"an address that cannot be dialled: {text[:100]!r}")

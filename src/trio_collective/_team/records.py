@@ -19,7 +19,6 @@ A generation begins in four steps:
 This module has no I/O. A `Keeper` stores the record, in memory or on disk.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -42,6 +41,15 @@ class Record:
     synced: int = 0
     #: How far this copy has come. It is only compared between records with the same `synced`.
     position: int = 0
+
+    @property
+    def is_restored(self) -> bool:
+        """Whether an operator has set this copy aside, for a new team to start from."""
+        return self.team == 0 and self.synced > 0
+
+    def belongs_elsewhere(self, team: int | None) -> bool:
+        """Whether to join `team` would cost a copy that matters. None stands for a new team."""
+        return self.team != team and (self.established or (self.is_restored and team is not None))
 
 
 class Keeper(Protocol):
@@ -80,43 +88,81 @@ class Keeper(Protocol):
 
 
 @attrs.frozen
+class Offer:
+    """What each member puts forward, inside a mesh that has formed."""
+
+    record: Record
+    is_voter: bool
+    #: The id that it would give to a new team.
+    fresh_team: int
+    #: The last generation of its team that it knows to have begun.
+    began: int = 0
+    #: Its copy went through a recovery, in a generation that never began to say so.
+    recovered: bool = False
+
+
+@attrs.frozen
 class Verdict:
     """How a mesh that counts is to begin."""
 
-    #: The rank whose state every member takes.
+    #: The rank whose state every member takes, and what they all store with it.
     source: int
-    #: The team that goes on, or None if this generation starts a new one.
-    team: int | None
+    record: Record
     #: Whether saves may have been lost, because a majority was missing or a copy is given up.
-    recovered: bool = False
+    recovered: bool
+    #: The last generation that began, and a rank that knows who was in it.
+    began: int
+    witness: int
+
+
+def may_promise(record: Record, number: int) -> bool:
+    return number > record.promised
 
 
 def majority_team(voters: Sequence[Record], listed: int) -> int | None:
     """The team that a majority of the `listed` voters remember, given the records of some."""
-    for team, count in Counter(record.team for record in voters).items():
-        if 2 * count > listed and any(one.established for one in voters if one.team == team):
-            return team
+    teams = [record.team for record in voters]
+    for record in voters:
+        if record.established and 2 * teams.count(record.team) > listed:
+            return record.team
     return None
 
 
-def judge(
-    records: Sequence[Record], votes: Sequence[bool], listed: int, *, durable: bool
-) -> Verdict | None:
-    """How members with these records may begin a generation, or None if they may not.
-
-    `votes` says which of them are voters, and `listed` is the number of voters in all.
-    """
-    voters = [record for record, vote in zip(records, votes, strict=True) if vote]
+def may_begin(
+    records: Sequence[Record], voters: Sequence[Record], listed: int, durable: bool
+) -> bool:
+    """Whether members with these records, of which `voters` are some, make a generation."""
     team = majority_team(voters, listed)
     if team is None and len(voters) < listed:
+        return False
+    # A copy on disk is never given up, and nobody chooses between two that an operator restored.
+    return not durable or not (
+        any(record.belongs_elsewhere(team) for record in records)
+        or sum(record.is_restored for record in records) > 1
+    )
+
+
+def judge(offers: Sequence[Offer], number: int, listed: int, durable: bool) -> Verdict | None:
+    """How generation `number` begins with these members, or None if it may not."""
+    records = [offer.record for offer in offers]
+    voters = [offer.record for offer in offers if offer.is_voter]
+    if not may_begin(records, voters, listed, durable):
         return None
-    others = [record.team for record in records if record.established and record.team != team]
-    if others and durable:
-        return None
-    # A team that was started later has a higher id.
-    wanted = max(others, default=None) if team is None else team
+    team = majority_team(voters, listed)
+    given_up = [record.team for record in records if record.belongs_elsewhere(team)]
+    # Without a majority, take the copy of the team that started last, whose id is the highest.
+    wanted = max(given_up, default=None) if team is None else team
     ranks = [rank for rank, record in enumerate(records) if wanted in (None, record.team)]
-    return Verdict(max(ranks, key=lambda rank: newness(records[rank])), team, bool(others))
+    source = max(ranks, key=lambda rank: newness(records[rank]))
+    witness = max(ranks, key=lambda rank: offers[rank].began)
+
+    # Without a majority the team gets a new id, since a member that is absent may have used these
+    # numbers. A first founding is not established until every voter has stored that id. A crash
+    # would otherwise leave one voter established and the rest empty, as if they had lost theirs.
+    new_team = max(offers[0].fresh_team, 1 + max(record.team for record in records))
+    record = Record(team or new_team, wanted is not None, number, number, records[source].position)
+    recovered = bool(given_up) or any(offer.recovered for offer in offers)
+    return Verdict(source, record, recovered, offers[witness].began, witness)
 
 
 def newness(record: Record) -> tuple[int, int]:

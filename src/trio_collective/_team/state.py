@@ -1,106 +1,77 @@
-"""What one generation leaves to the next: the saved state, and who was in it."""
+"""The keeper of a plain team: the last save and its record, in memory."""
 
 import hashlib
 import struct
+from collections.abc import Sequence
 from typing import Any, Final
 
 import attrs
+import trio
 
-from .._core import (
-    CollectiveErrorGroup,
-    DecodeError,
-    Mesh,
-    Settings,
-    WireError,
-    as_payload,
-    check_size,
-    records,
-)
-from .messages import MAX_MEMBERS, Life, check_lives
+from .._core import CollectiveErrorGroup, DecodeError, Group, Settings, encode_value
+from .records import Record
 
-#: A group of its own, so that the user's calls are numbered as in any other mesh.
-_GROUP: Final = "the team's hand-over"
-#: The generation and the count of a member's last save, and the save's length and digest.
-_STAMP: Final = struct.Struct("<QQQ32s")
+#: The length and the digest of a member's copy.
+_STAMP: Final = struct.Struct("<Q32s")
 
 
-@attrs.frozen
-class Roster:
-    """The members of the last generation that began, and what is known of any that have gone."""
+class SavedState:
+    """A `Keeper`, whose position counts the saves."""
 
-    members: tuple[Life, ...] = ()
-    reasons: dict[Life, str] = attrs.Factory(dict)
+    durable = False
 
-
-class Undecodable(Exception):
-    """This member cannot read what it was handed. That is no reason for the others to end."""
-
-    def __init__(self, source: int, error: Exception) -> None:
-        cause = DecodeError(source, f"{type(error).__name__}: {error}"[:1000])
-        cause.__cause__ = error
-        self.group = CollectiveErrorGroup("this member could not take the team's state", [cause])
-
-
-class State:
     def __init__(self, initial: object, settings: Settings) -> None:
         self._settings = settings
-        self._initial = self._encoded = self._encode(initial)
+        self._encoded = encode_value(settings.codec, initial, settings.max_payload)
         self.value: Any = settings.codec.decode(self._encoded)
-        self.roster = Roster()
-        self._saves = 0
+        self.record = Record()
 
     def save(self, value: object) -> None:
-        self._encoded, self.value = self._encode(value), value
-        self._saves += 1
+        self._encoded = encode_value(self._settings.codec, value, self._settings.max_payload)
+        self.value = value
+        self.record = attrs.evolve(self.record, position=self.record.position + 1)
 
-    def _encode(self, value: object) -> bytes:
-        return bytes(as_payload(self._settings.codec.encode(value), self._settings.max_payload))
+    async def store(self, record: Record) -> None:
+        self.record = record
 
-    async def hand_over(self, mesh: Mesh, held: int) -> None:
-        """Give every member the newest save. `held` is the generation that this one's is from.
-
-        Nothing changes unless this returns. Raises `Undecodable`, or what a collective does.
-        """
-        # With none held, whatever is here is from an earlier founding.
-        encoded, saves, roster = (
-            (self._encoded, self._saves, self.roster) if held else (self._initial, 0, Roster())
-        )
-        everyone = mesh.group(_GROUP, range(mesh.size))
-        stamp = _STAMP.pack(held, saves, len(encoded), hashlib.sha256(encoded).digest())
-        own_offer = stamp + records.dumps(roster)
-        self._check_fits(len(own_offer), mesh.rank)
-        offers = await everyone.all_gather(own_offer)
-        stamps = [_STAMP.unpack_from(offer.ljust(_STAMP.size)) for offer in offers]
-        source = max(range(mesh.size), key=lambda rank: stamps[rank][:2])
-        _, _, length, newest = stamps[source]
-        self._check_fits(length, source)
-        lags = [digest != newest for *_, digest in stamps]
+    async def synchronize(
+        self, group: Group, source: int, records: Sequence[Record], record: Record
+    ) -> None:
+        """Send the source's copy to the members whose own differs. Each then decodes its copy."""
+        encoded, limit = self._encoded, self._settings.max_payload
+        stamp = _STAMP.pack(len(encoded), hashlib.sha256(encoded).digest())
+        stamps = await group.all_gather(stamp)
+        length = int.from_bytes(stamps[source][:8], "little")
+        if length > limit:
+            raise _refusal(
+                source, group.index, f"its {length} bytes are over max_payload ({limit})"
+            )
+        lags = [other != stamps[source] for other in stamps]
         if any(lags):
             shares = [encoded if lagging else b"" for lagging in lags]
-            share = await everyone.scatter(shares if mesh.rank == source else None, root=source)
-            encoded = share if lags[mesh.rank] else encoded
+            share = await group.scatter(shares if group.index == source else None, root=source)
+            encoded = share if lags[group.index] else encoded
+
+        # A member that is older than the source and as up to date lacks only some last saves. If
+        # it cannot read those, the source ends, so that one upgraded member cannot end the rest.
+        outranks_source = lags[group.index] and group.index < source
+        outranks_source &= self.record.established and self.record.synced == records[source].synced
+        value, complaint = None, ""
         try:
-            roster = read_roster(offers[source][_STAMP.size :])
             value = self._settings.codec.decode(encoded)
         except Exception as error:
-            raise Undecodable(source, error) from None
-        self._encoded, self.value, self._saves, self.roster = encoded, value, 0, roster
-
-    def _check_fits(self, length: int, source: int) -> None:
-        try:
-            check_size(length, self._settings.max_payload)
-        except ValueError as error:
-            raise Undecodable(source, error) from None
-
-
-async def wait_until_all_hold_it(mesh: Mesh) -> None:
-    await mesh.group(_GROUP, range(mesh.size)).barrier()
+            complaint = f"{type(error).__name__}: {error}"[:200]
+            if not outranks_source:
+                raise _refusal(source, group.index, complaint) from None
+        if any(lags):
+            for rank, said in enumerate(await group.all_gather(complaint.encode(errors="replace"))):
+                if said and group.index == source:
+                    raise _refusal(source, rank, said.decode(errors="replace"))
+                if said:
+                    await trio.sleep_forever()  # The source's error cancels this.
+        self._encoded, self.value, self.record = encoded, value, record
 
 
-def read_roster(body: bytes) -> Roster:
-    """Raises `WireError`."""
-    roster: Roster = records.loads(Roster, body)
-    check_lives(roster.members, MAX_MEMBERS)
-    if not roster.reasons.keys() <= set(roster.members):
-        raise WireError("a reason for the going of one that was no member")
-    return roster
+def _refusal(source: int, observer: int, reason: str) -> CollectiveErrorGroup:
+    cause = DecodeError(source, reason, observer=observer)
+    return CollectiveErrorGroup("the team's state could not be handed over", [cause])
