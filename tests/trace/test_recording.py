@@ -49,9 +49,10 @@ async def test_each_rank_and_lane_has_a_track_and_each_call_a_slice(traces, auto
     assert [s.details["label"] for s in slices if s.name == "barrier()"] == [7, 7]
 
 
-async def test_nothing_is_written_unless_asked(tmp_path, monkeypatch):
+@pytest.mark.parametrize("value", [" ", "0", "false", "Off"])
+async def test_nothing_is_written_unless_asked(tmp_path, monkeypatch, value):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TRIO_COLLECTIVE_TRACE", " ")
+    monkeypatch.setenv("TRIO_COLLECTIVE_TRACE", value)
     await run_ranks(1, one_late_barrier)
     assert list(tmp_path.iterdir()) == []
 

@@ -35,11 +35,10 @@ from pathlib import Path
 from types import TracebackType
 from typing import Final
 
-import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from .connect.variables import TRACE_VARIABLE, read_variable
+from .connect.variables import trace_directory
 from .engine.engine import Engine
 from .errors import CollectiveError
 from .tag import Tag
@@ -68,7 +67,7 @@ _wall_clock_lead: trio.lowlevel.RunVar[int | None] = trio.lowlevel.RunVar("lead"
 
 def recorded(block: AbstractAsyncContextManager[Engine]) -> AbstractAsyncContextManager[Engine]:
     """`block`, with its calls recorded if the environment asks for that."""
-    directory = read_variable(TRACE_VARIABLE)
+    directory = trace_directory()
     return block if directory is None else _RecordedBlock(block, directory)
 
 
@@ -157,9 +156,9 @@ class Recorder:
         self._broken = False
         self._directory, self._name = Path(directory), f"rank{rank}-{secrets.token_hex(6)}"
         try:
-            self._directory = self._directory.expanduser().absolute()
+            self._directory = self._directory.absolute()
             self._directory.mkdir(parents=True, exist_ok=True)
-        except (OSError, RuntimeError) as error:
+        except OSError as error:
             self._give_up(error)
         self._finished = _finished_parts(self._directory, os.getpid())
         self._begin_part(0)
@@ -209,8 +208,6 @@ class Recorder:
             if tag is not previous:
                 previous, template = self._templates.get(id(tag)) or self._define(tag)
             began, ended = began * 1e6 - entered, ended * 1e6 - entered
-            if label is None:
-                label = tag.label
             held += template % (sequence, began, ended, -1 if last is None else last)
             held += b"null]\n" if label is None else _end_with_label(label)
 
@@ -222,7 +219,7 @@ class Recorder:
         definition = {
             "define": number,
             "kind": tag.kind,
-            "name": str(attrs.evolve(tag, label=None)),
+            "name": str(tag),
             "group": tag.group,
             "lane": tag.lane,
             "members": tag.members,

@@ -24,7 +24,7 @@ from .sockets import InlineSocket, KernelLink, KernelSocket, SocketLink
 class StreamLink(Link):
     def __init__(self, stream: trio.abc.Stream) -> None:
         super().__init__()
-        self._stream, self.kind = stream, "stream"
+        self._stream = stream
         self._under_tls: ErrorTrap | None = None
         sock = socket_under(stream)
         self._tcp = LinuxTcp.of(sock) if sock is not None and is_kernel_socket(sock) else None
@@ -32,6 +32,8 @@ class StreamLink(Link):
         if isinstance(stream, trio.SSLStream):
             self.kind = "tls"
             stream.transport_stream = self._under_tls = ErrorTrap(stream.transport_stream)
+        else:
+            self.kind = "tcp" if sock is not None and is_tcp(sock) else "stream"
 
     async def read_all(self, decoder: Decoder, pause: Pause | None) -> None:
         while True:
