@@ -16,15 +16,16 @@ functions. Losing a race only costs some caller one long interval.
 
 import math
 import sys
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Final
 
 #: As `sys.getswitchinterval` reports it. The number is odd so that no program's own is equal.
-_SHORT: Final = 1e-6 * 23
+_SHORT: Final = 1e-6 * 7
 #: Python keeps whole microseconds and rounds down, so a value would shrink on its way back.
 _ROUNDING: Final = 0.5e-6
-#: Seconds without progress after which a call counts as idle.
-_IDLE_AFTER: Final = 2e-3
+#: Seconds without progress after which a call counts as idle. A peer that has a busy thread of its
+#: own is often one long interval late. With less than that, each would make the other late again.
+_IDLE_AFTER: Final = 10e-3
 #: Seconds for which a busy thread is taken to stay busy. Finding it again costs one long interval.
 _BUSY_FOR: Final = 2.0
 
@@ -34,15 +35,19 @@ _programs_own = _SHORT
 _busy_until = _idle_at = 0.0
 #: Since when the trio thread has had work to do.
 _due_since = math.inf
+#: The process's CPU time when the latest wait began.
+_cpu_at_begin = 0.0
 
 
 def begin_wait(job: object) -> None:
     """The caller must then discard `job` from `awaited`, and call `restore`."""
-    global _due_since
+    global _due_since, _cpu_at_begin
     awaited.add(job)
     _due_since = now = perf_counter()
     if now < _busy_until:
         _shorten(now)
+    else:
+        _cpu_at_begin = process_time()
 
 
 def restore() -> None:
@@ -58,7 +63,8 @@ def note_turn(*, was_woken: bool) -> None:
     waited, _due_since = now - _due_since, now
     if interval == _SHORT:
         is_moving = was_woken or waited >= 0  # The end of a sleep is no progress in itself.
-    elif awaited and waited > 0.8 * interval:
+    elif awaited and waited > 0.8 * interval and process_time() - _cpu_at_begin > interval / 2:
+        # Had the time gone to another process, this one would have used no CPU.
         is_moving, _busy_until = True, now + _BUSY_FOR
     else:
         is_moving = was_woken and now < _busy_until
