@@ -1,6 +1,7 @@
 """What `run` gives its ranks, and what it makes of their exits."""
 
 import importlib.metadata
+import importlib.util
 import socket
 import subprocess
 import sys
@@ -39,15 +40,45 @@ def test_bad_arguments_are_named(arguments, message):
 def test_ranks_share_an_address_and_a_fresh_secret():
     names = [f"TRIO_COLLECTIVE_{name}" for name in ("RANK", "SIZE", "RENDEZVOUS", "SECRET")]
     show = f"print(*map(os.environ.get, {names}))"
-    secrets = {"stale"}
+    secrets = set()
     for _ in range(2):
-        result = complete(ranks(2, show), {"TRIO_COLLECTIVE_SECRET": "stale"})
+        result = complete(ranks(2, show))
         first, second = sorted(line.split() for line in result.stdout.splitlines())
         assert (first[:3], second[:3]) == (["[0]", "0", "2"], ["[1]", "1", "2"])
         assert first[3:] == second[3:]
         assert first[3].startswith("127.0.0.1:")
         secrets.add(first[4])
-    assert len(secrets) == 3
+    assert [len(secret) for secret in secrets] == [64, 64]
+
+
+def test_a_secret_that_the_user_set_goes_before_a_fresh_one():
+    command = (*CLI, "run", "-n", "1", "sh", "-c", "echo $TRIO_COLLECTIVE_SECRET")
+    assert complete(command, {"TRIO_COLLECTIVE_SECRET": "mine"}).stdout == "[0] mine\n"
+
+
+def test_ranks_get_torchs_variables_and_a_port_of_its_own_for_the_store():
+    show = "echo $RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $MASTER_ADDR:$MASTER_PORT"
+    show += " $TRIO_COLLECTIVE_RENDEZVOUS $TORCHELASTIC_USE_AGENT_STORE"
+    outer = {"RANK": "7", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    result = complete((*CLI, "run", "-n", "2", "sh", "-c", show), outer)
+    first, second = sorted(line.split()[1:] for line in result.stdout.splitlines())
+    master, rendezvous = first[4:]
+    assert (first[:4], second) == (list("0022"), [*"1122", master, rendezvous])
+    assert master.startswith("127.0.0.1:") and master != rendezvous
+
+
+@pytest.mark.long
+@pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="torch is not installed")
+def test_a_torch_program_runs_unchanged():
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.all_reduce(total := torch.ones(1))
+        print(total.item())
+        dist.destroy_process_group()
+    """
+    result = complete(ranks(2, source), {"GLOO_SOCKET_IFNAME": "lo"})
+    assert (result.returncode, result.stdout.count("] 2.0\n")) == (0, 2), result.stderr
 
 
 @pytest.mark.parametrize("separator", [[], ["--"]])
@@ -81,6 +112,13 @@ def test_a_missing_command_is_status_127():
         "trio-collective: cannot run 'no-such-program.py': command not found; "
         "to run a script, name its interpreter: run -n 3 python no-such-program.py\n"
     )
+
+
+@pytest.mark.parametrize("command", ["python p.py", "/usr/bin/env python -m p"])
+def test_a_command_in_quotes_is_advised_to_drop_them(command):
+    result = complete([*CLI, "run", "-n", "1", command])
+    assert result.returncode == 127
+    assert result.stderr.endswith(f"drop the quotes around the command: run -n 1 {command}\n")
 
 
 def test_a_file_that_is_no_program_is_status_126(tmp_path):

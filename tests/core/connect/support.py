@@ -11,11 +11,13 @@ import trio
 from trio_collective import CollectiveErrorGroup, Listener, causes, join_mesh, open_mesh
 from trio_collective._core.connect.address import Address
 from trio_collective._core.connect.conversation import Conversation
-from trio_collective._core.connect.variables import environment
+from trio_collective._core.connect.variables import environment, launch_variables
 from trio_collective.testing import FakeNetwork, open_cluster, simulated
 from trio_collective.testing._hooks import current_process
 
 PORT = 29400
+#: What a launcher has given to every process that these helpers start.
+LAUNCHERS_SECRET = "made up"
 
 
 def ip(host):
@@ -23,6 +25,13 @@ def ip(host):
 
 
 RENDEZVOUS = f"{ip(0)}:{PORT}"
+
+
+def use_variables(variables=None):
+    """Have these variables and the launcher's secret, but no rank, size or address."""
+    launched = launch_variables(0, 1, "", LAUNCHERS_SECRET)
+    secret = {name: value for name, value in launched.items() if value == LAUNCHERS_SECRET}
+    environment.set(secret | (variables or {}))
 
 
 def seeds(count):
@@ -93,7 +102,7 @@ def member(opener, rank, size, *, after=0, variables=None, **options):
     """A process's main function, which returns a `Result`."""
 
     async def main():
-        environment.set(variables or {})
+        use_variables(variables)
         await trio.sleep(after)
         return await take_part(opener(rank, size, **options))
 
@@ -139,7 +148,7 @@ async def run_hosts(*mains, network=None, look_up=None):
     """
 
     async def without_launcher(main):
-        environment.set({})
+        use_variables()
         return await main()
 
     async with open_cluster(len(mains), network=network or jittery()) as cluster:
@@ -171,7 +180,7 @@ async def call(host=0, port=PORT):
 
 
 @asynccontextmanager
-async def greeted(secret=None):
+async def greeted(secret=LAUNCHERS_SECRET):
     """A connection to rank 0 that is past the greeting, so that any message can come next."""
     async with await call() as stream:
         conversation = Conversation(stream, "rank 0")

@@ -1,11 +1,11 @@
 """Ranks that start early, late or never, and ranks that disagree."""
 
 import math
+from unittest import mock
 
 import pytest
 import trio
 import trio.lowlevel
-import trio.testing
 
 from trio_collective import (
     ConnectTimeout,
@@ -16,6 +16,7 @@ from trio_collective import (
     Wire,
     open_mesh,
 )
+from trio_collective._core.engine.engine import Engine
 from trio_collective._core.wire import hello
 from trio_collective.testing import FakeNetwork, open_cluster
 
@@ -176,10 +177,10 @@ def greeting_of_the_next_version():
     return hello.Greeting(hello.VERSION + 1, False, bytes(hello.NONCE_SIZE)).encode()
 
 
-def assert_names_both_versions(result):
+def assert_names_both_versions(result, kind=HandshakeError):
     assert (
         f"version {hello.VERSION + 1} of the native wire, and this rank version {hello.VERSION}"
-    ) in str(result.cause(HandshakeError))
+    ) in str(result.cause(kind))
 
 
 @both_openers
@@ -190,8 +191,8 @@ async def test_an_acceptor_names_both_versions_and_tells_the_caller_its_own(open
             await stream.send_all(greeting_of_the_next_version())
             return hello.Greeting.decode(await read_to_end(stream))
 
-    result, answer = await run_hosts(member(opener, 0, 2), newer)
-    assert_names_both_versions(result)
+    result, answer = await run_hosts(member(opener, 0, 2, timeout=5), newer)
+    assert_names_both_versions(result, ConnectTimeout)
     assert answer.version == hello.VERSION
 
 
@@ -214,25 +215,32 @@ async def test_a_dialler_names_both_versions(opener):
 )
 @seeds(3)
 async def test_different_wires_are_named_on_both_sides(opener, on_ts):
-    mains = [member(opener, r, 2, settings=TS if r == on_ts else None) for r in range(2)]
-    for result in await run_hosts(*mains):
-        assert "Wire.NATIVE" in str(result.cause(HandshakeError))
-        assert "Wire.TS_COLLECTIVE" in str(result.cause(HandshakeError))
+    mains = [member(opener, r, 2, timeout=5, settings=TS if r == on_ts else None) for r in range(2)]
+    acceptor, dialler = await run_hosts(*mains)
+    assert "Wire.TS_COLLECTIVE" in str(acceptor.error.exceptions[0])
+    assert "Wire.TS_COLLECTIVE" in str(dialler.cause(HandshakeError))
 
 
 @seeds(3)
 async def test_a_dialler_on_the_wire_without_answers_is_named_by_the_acceptor():
     native, ts = await run_hosts(
-        member(by_addresses, 0, 2), member(by_addresses, 1, 2, settings=TS)
+        member(by_addresses, 0, 2, timeout=5), member(by_addresses, 1, 2, settings=TS)
     )
-    assert "Wire.TS_COLLECTIVE, and this rank Wire.NATIVE" in str(native.cause(HandshakeError))
+    assert "Wire.TS_COLLECTIVE, and this rank Wire.NATIVE" in str(native.cause(ConnectTimeout))
     assert ts.cause(PeerClosed).rank == 0
 
 
-async def until_rank_1_has_its_table(cluster):
-    await trio.testing.wait_all_tasks_blocked()
-    [engine] = cluster._job.latest[1].meshes
-    await engine.peers.wait_until(lambda: 0 in engine.peers)
+async def until_rank_1_has_its_table():
+    attached = trio.Event()
+    attach = Engine.attach
+
+    def notice(engine, *arguments):
+        attach(engine, *arguments)
+        if engine.rank == 1:
+            attached.set()
+
+    with mock.patch.object(Engine, "attach", notice):
+        await attached.wait()
 
 
 @seeds(10)
@@ -242,7 +250,7 @@ async def test_a_rank_that_dies_as_the_table_goes_out_is_named_by_all():
     async with open_cluster(4, network=network) as cluster:
         for rank, main in enumerate(members(by_rendezvous, 4, timeout=20)):
             cluster.start(main, ranks=[rank])
-        await until_rank_1_has_its_table(cluster)
+        await until_rank_1_has_its_table()
         cluster.crash(1)
         results = await values_of(cluster)
     assert [result.cause(PeerClosed).rank for result in results] == [1, 1, 1]
@@ -255,7 +263,7 @@ async def test_the_timeout_holds_while_a_table_cannot_be_sent():
     async with open_cluster(3, network=network) as cluster:
         for rank, main in enumerate(members(by_rendezvous, 3, timeout=20, settings=patient)):
             cluster.start(main, ranks=[rank])
-        await until_rank_1_has_its_table(cluster)
+        await until_rank_1_has_its_table()
         network.partition(0, 2)
         results = await values_of(cluster)
     assert results[0].cause(ConnectTimeout).missing == (2,)

@@ -3,8 +3,15 @@
 import pytest
 import trio
 
-from trio_collective import ConnectTimeout, HandshakeError, Listener, TransportError, join_mesh
-from trio_collective._core.connect.variables import environment
+from trio_collective import (
+    ConnectTimeout,
+    HandshakeError,
+    Listener,
+    Settings,
+    TransportError,
+    Wire,
+    join_mesh,
+)
 
 from .support import (
     PORT,
@@ -23,6 +30,7 @@ from .support import (
     seeds,
     take_part,
     this_host,
+    use_variables,
 )
 
 
@@ -67,7 +75,7 @@ async def test_a_name_that_never_resolves_is_in_every_timeout():
 
 
 @seeds(5)
-async def test_each_hosts_own_name_resolves_to_127_0_1_1(far_apart):
+async def test_each_hosts_own_name_resolves_to_127_0_1_1():
     def look_up(name):
         return ["127.0.1.1" if name == this_host().name else ip(int(name[-1]))]
 
@@ -130,7 +138,7 @@ async def test_a_rank_is_dialled_through_the_host_and_port_that_it_advertises():
     [(ip(3), "0.0.0.0", PORT), (ip(3), f"{ip(0)}:5000", 5000), ("rank3", None, PORT)],
 )
 @seeds(1)
-async def test_the_rendezvous_may_be_forwarded_to_rank_0(gateway, bind, port, far_apart):
+async def test_the_rendezvous_may_be_forwarded_to_rank_0(gateway, bind, port):
     at = f"{gateway}:{PORT}"
     *results, _ = await run_hosts(
         member(by_rendezvous, 0, 3, at=at, bind=bind),
@@ -220,7 +228,7 @@ async def test_an_advertised_address_that_leads_nowhere_is_in_the_timeout():
 
 @pytest.mark.parametrize("at", [RENDEZVOUS, f"rank0:{PORT}"])
 @seeds(1)
-async def test_a_taken_port_is_an_error_at_once(at, far_apart):
+async def test_a_taken_port_is_an_error_at_once(at):
     async def main():
         [taken] = await trio.open_tcp_listeners(PORT, host=ip(0))
         async with taken:
@@ -241,9 +249,49 @@ async def test_no_rank_listens_once_the_mesh_has_formed(opener):
     assert await run_hosts(lambda: main(0), lambda: main(1)) == [[], []]
 
 
+def on_interface(host):
+    return {"TRIO_COLLECTIVE_INTERFACE": ip(host)}
+
+
+@seeds(2)
+async def test_the_interface_variable_says_where_a_rank_listens():
+    mains = [
+        member(by_rendezvous, r, 3, after=r // 2 * 2, variables=on_interface(r)) for r in range(3)
+    ]
+    *results, (leader, [follower]) = await run_hosts(*mains, look_at_listeners)
+    assert_formed(results)
+    assert (leader, follower[0]) == ([(ip(0), PORT)], ip(1))
+
+
+@pytest.mark.parametrize(
+    "settings", [None, Settings(wire=Wire.TS_COLLECTIVE)], ids=["native", "ts"]
+)
+@seeds(5)
+async def test_with_an_interface_no_link_goes_by_way_of_the_rendezvous(settings):
+    network = jittery()
+
+    async def main(rank):
+        use_variables(on_interface(rank))
+        async with by_rendezvous(rank, 3, at=f"rank3:{PORT}", settings=settings) as mesh:
+            network.partition(3, range(3))
+            return await mesh.world.all_gather(bytes([rank]))
+
+    mains = [lambda rank=rank: main(rank) for rank in range(3)]
+    *results, _ = await run_hosts(*mains, forwarder(PORT, (ip(0), PORT)), network=network)
+    assert results == [[b"\0", b"\1", b"\2"]] * 3
+
+
+@seeds(1)
+async def test_an_interface_that_does_not_exist_is_named():
+    with pytest.raises(ValueError, match="TRIO_COLLECTIVE_INTERFACE names 'eht0', but no such"):
+        await run_hosts(
+            member(by_rendezvous, 0, 2, variables={"TRIO_COLLECTIVE_INTERFACE": "eht0"})
+        )
+
+
 def launched(variables):
     async def main():
-        environment.set(variables)
+        use_variables(variables)
         return await take_part(join_mesh(timeout=9))
 
     return main
@@ -282,7 +330,9 @@ async def test_arguments_as_people_type_them_mean_the_same(opener):
     assert_formed(await run_hosts(*members(opener, 2, at=f" TCP://Rank0:{PORT} ")))
 
 
-@pytest.mark.parametrize(("text", "cause"), [("rank0", "no port"), ("::1:29400", "brackets")])
+@pytest.mark.parametrize(
+    ("text", "cause"), [("rank0", "no port"), ("::1:29400", "brackets"), ("a:1,b:2", "comma")]
+)
 @seeds(1)
 async def test_an_address_that_cannot_be_read_names_the_cause_and_its_source(text, cause):
     variables = {"PMI_RANK": "1", "PMI_SIZE": "2", "TRIO_COLLECTIVE_RENDEZVOUS": text}

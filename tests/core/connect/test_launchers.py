@@ -242,12 +242,9 @@ async def test_the_rust_wire_does_without_a_launchers_secret_but_refuses_the_use
         return run_hosts(*members(by_rendezvous, 2, settings=settings, variables=variables))
 
     users = {"TRIO_COLLECTIVE_SECRET": "mine"}
-    with launched_with({}):
-        unasked = secret_variables("made up")
-    with launched_with(unasked):
-        nested = secret_variables("made up again")
-    with launched_with(users):
-        replacing = secret_variables("made up")
+    unasked = launch_variables(0, 2, "", "made up")
+    nested = launch_variables(0, 2, "", "made up again", unasked)
+    replacing = launch_variables(0, 2, "", "made up", users)
     for variables in (unasked, nested):
         assert_formed(await join_with(variables))
     for variables in (users, replacing, unasked | users):

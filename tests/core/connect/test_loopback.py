@@ -133,6 +133,7 @@ async def test_cancelling_at_any_point_leaves_no_descriptor_or_task(way):
 
 STARVED = """
 import os, resource, sys, trio
+os.environ["TRIO_COLLECTIVE_SECRET"] = "so that no key file is opened"
 from trio_collective import CollectiveErrorGroup, Listener, causes, join_mesh, open_mesh
 
 async def main(way, address, spare):

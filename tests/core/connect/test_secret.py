@@ -1,9 +1,10 @@
-"""What `Settings.secret` keeps out, and where it never appears."""
+"""What a secret keeps out, and where it never appears."""
 
 import logging
 import pickle
 import traceback
 
+import attrs
 import pytest
 import trio
 import trio.testing
@@ -14,6 +15,7 @@ from trio_collective import (
     HandshakeError,
     Pickle,
     Settings,
+    Wire,
     causes,
     wrap_streams,
 )
@@ -25,7 +27,6 @@ from .support import (
     PORT,
     assert_formed,
     both_openers,
-    by_addresses,
     by_rendezvous,
     call,
     ip,
@@ -34,6 +35,7 @@ from .support import (
     read_to_end,
     run_hosts,
     seeds,
+    use_variables,
 )
 
 SECRET = "correct horse battery staple"
@@ -41,18 +43,14 @@ GUARDED = Settings(secret=SECRET)
 GREETING = hello.Greeting(hello.VERSION, True, bytes(hello.NONCE_SIZE))
 
 without_the_secret = pytest.mark.parametrize(
-    ("outsider", "complaint"),
-    [(Settings(), "has no secret"), (Settings(secret="a guess"), "has a different secret")],
-    ids=["none", "wrong"],
+    "outsider", [Settings(), Settings(secret="a guess")], ids=["default", "wrong"]
 )
 
 
 @both_openers
 @without_the_secret
 @seeds(3)
-async def test_a_caller_without_the_secret_is_turned_away_and_the_mesh_forms(
-    opener, outsider, complaint
-):
+async def test_a_caller_without_the_secret_is_turned_away_and_the_mesh_forms(opener, outsider):
     ranks = [member(opener, rank, 3, after=rank, settings=GUARDED) for rank in range(3)]
     # A size that would end the mesh, if it were believed.
     *results, refused = await run_hosts(*ranks, member(opener, 1, 9, settings=outsider))
@@ -64,24 +62,27 @@ async def test_a_caller_without_the_secret_is_turned_away_and_the_mesh_forms(
 @both_openers
 @without_the_secret
 @seeds(20)
-async def test_a_caller_without_the_secret_is_in_everyones_timeout(opener, outsider, complaint):
+async def test_a_caller_without_the_secret_is_in_everyones_timeout(opener, outsider):
     ranks = members(opener, 4, timeout=5, settings=GUARDED)[:3]
     *results, refused = await run_hosts(*ranks, member(opener, 3, 4, after=1, settings=outsider))
     refused.cause(HandshakeError)
     for result in results:
         timeout = result.cause(ConnectTimeout)
         assert timeout.missing == (3,)
-        assert f"a caller from {ip(3)} was turned away: it {complaint}" in str(timeout)
+        assert f"a caller from {ip(3)} was turned away: it has a different secret" in str(timeout)
 
 
 @both_openers
 @seeds(1)
-async def test_a_rank_with_a_secret_joins_no_mesh_that_has_none(opener):
+async def test_both_sides_say_where_each_secret_came_from(opener):
     host, guest = await run_hosts(
-        member(opener, 0, 2, timeout=5), member(opener, 1, 2, settings=GUARDED)
+        member(opener, 0, 2, timeout=5, variables={"TRIO_COLLECTIVE_SECRET": "another"}),
+        member(opener, 1, 2, settings=GUARDED),
     )
-    assert "has no secret, and this rank has one" in str(guest.cause(HandshakeError))
-    assert "has a secret, and this rank has none" in str(host.cause(ConnectTimeout))
+    told = "from TRIO_COLLECTIVE_SECRET there, and from Settings.secret here; set TRIO_COLLECTIVE_"
+    assert told in str(guest.cause(HandshakeError))
+    told = "from Settings.secret there, and from TRIO_COLLECTIVE_SECRET here"
+    assert told in str(host.cause(ConnectTimeout))
 
 
 @seeds(3)
@@ -194,29 +195,59 @@ async def test_the_secret_is_in_no_packet_log_error_or_repr(opener, monkeypatch,
         assert SECRET.encode().hex().encode() not in blob
 
 
+@both_openers
 @seeds(1)
-async def test_the_secret_may_be_text_bytes_or_a_variable_and_the_setting_comes_first():
+async def test_the_secret_may_be_text_bytes_or_a_variable_and_the_setting_comes_first(opener):
     results = await run_hosts(
-        member(by_rendezvous, 0, 3, variables={"TRIO_COLLECTIVE_SECRET": SECRET}),
-        member(by_rendezvous, 1, 3, settings=Settings(secret=SECRET.encode())),
-        member(by_rendezvous, 2, 3, settings=GUARDED, variables={"TRIO_COLLECTIVE_SECRET": "no"}),
+        member(opener, 0, 3, variables={"TRIO_COLLECTIVE_SECRET": SECRET}),
+        member(opener, 1, 3, settings=Settings(secret=SECRET.encode())),
+        member(opener, 2, 3, settings=GUARDED, variables={"TRIO_COLLECTIVE_SECRET": "no"}),
     )
     assert_formed(results)
 
 
+@pytest.mark.parametrize("secret", [b"s\xc3\xa9same", b"not \xff utf-8"])
+@pytest.mark.parametrize(("before", "after"), [(b"", b"\n"), (b"\xef\xbb\xbf", b" \r\n")])
+@seeds(1)
+async def test_a_secrets_file_means_the_same_however_it_is_read(secret, before, after):
+    saved = before + secret + after
+    text = saved.decode(errors="surrogateescape")
+    results = await run_hosts(
+        member(by_rendezvous, 0, 4, variables={"TRIO_COLLECTIVE_SECRET": text}),
+        member(by_rendezvous, 1, 4, settings=Settings(secret=text)),
+        member(by_rendezvous, 2, 4, settings=Settings(secret=saved)),
+        member(by_rendezvous, 3, 4, settings=Settings(secret=secret)),
+    )
+    assert_formed(results)
+
+
+@pytest.mark.parametrize("secret", ["", "\n", b" \r\n", "\N{BYTE ORDER MARK}"], ids=ascii)
+def test_a_secret_of_white_space_is_refused(secret):
+    with pytest.raises(ValueError, match="must not be empty"):
+        Settings(secret=secret)
+
+
 @both_openers
 @seeds(1)
-async def test_a_trusting_codec_needs_a_secret(opener):
-    with pytest.raises(ValueError, match="secret"):
-        await run_hosts(member(opener, 0, 1, settings=Settings(codec=Pickle(trust=True))))
-    trusting = Settings(codec=Pickle(trust=True), secret=SECRET)
+async def test_a_trusting_codec_is_refused_only_on_the_wire_without_a_secret(opener):
+    trusting = Settings(codec=Pickle(trust=True))
     assert_formed(await run_hosts(*members(opener, 2, settings=trusting)))
+    with pytest.raises(ValueError, match="trust=True"):
+        await run_hosts(
+            member(opener, 0, 2, settings=attrs.evolve(trusting, wire=Wire.TS_COLLECTIVE))
+        )
 
 
-@without_the_secret
+@pytest.mark.parametrize(
+    ("outsider", "complaint"),
+    [(Settings(), "has no secret"), (Settings(secret="a guess"), "has a different secret")],
+    ids=["none", "wrong"],
+)
+@pytest.mark.parametrize("by", ["setting", "variable"])
 @seeds(3)
-async def test_wrapped_streams_prove_the_secret_too(outsider, complaint):
+async def test_wrapped_streams_prove_the_secret_too(outsider, complaint, by):
     async def rank(number, stream, settings):
+        use_variables({"TRIO_COLLECTIVE_SECRET": SECRET} if settings is None else {})
         with pytest.raises(CollectiveErrorGroup) as caught:
             async with wrap_streams(number, {1 - number: stream}, settings=settings):
                 pytest.fail("it got in")
@@ -226,34 +257,5 @@ async def test_wrapped_streams_prove_the_secret_too(outsider, complaint):
 
     left, right = trio.testing.memory_stream_pair()
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(rank, 0, left, GUARDED)
+        nursery.start_soon(rank, 0, left, GUARDED if by == "setting" else None)
         nursery.start_soon(rank, 1, right, outsider)
-
-
-@pytest.mark.parametrize(
-    ("bind", "settings", "warnings"),
-    [("0.0.0.0", None, 1), ("0.0.0.0", GUARDED, 0), (None, None, 0)],
-    ids=["exposed", "secret", "loopback"],
-)
-@seeds(1)
-async def test_each_rank_that_listens_beyond_loopback_with_no_secret_warns_once(
-    bind, settings, warnings, caplog
-):
-    assert_formed(await run_hosts(*members(by_rendezvous, 3, bind=bind, settings=settings)))
-    logged = sorted(record.getMessage() for record in caplog.records)
-    assert [text[:25] for text in logged] == [
-        f"rank {rank} listens on 0.0.0.0" for rank in range(3) for _ in range(warnings)
-    ]
-    assert all("TRIO_COLLECTIVE_SECRET" in text for text in logged)
-
-
-@both_openers
-@seeds(1)
-async def test_several_sockets_and_many_tries_still_make_one_warning(opener, far_apart, caplog):
-    options = {} if opener is by_addresses else {"bind": f"{ip(0)}:5000"}
-    results = await run_hosts(member(opener, 0, 2, after=5, **options), member(opener, 1, 2))
-    assert_formed(results)
-    assert sorted(record.getMessage()[:14] for record in caplog.records) == [
-        "rank 0 listens",
-        "rank 1 listens",
-    ]

@@ -6,12 +6,27 @@ import sys
 import threading
 from pathlib import Path
 
+import attrs
 import pytest
 import trio
 
 from trio_collective import ConnectTimeout, HandshakeError, Pickle, Settings, Wire, join_mesh
+from trio_collective._core.connect import credentials
+from trio_collective._core.connect.stores import Invitation
+from trio_collective._core.connect.variables import environment
+from trio_collective._core.opening import join_process_group
 
-from .support import DictStore, assert_formed, ip, member, members, run_hosts, seeds
+from .support import (
+    DictStore,
+    assert_formed,
+    ip,
+    listening_on,
+    member,
+    members,
+    on_one_host,
+    run_hosts,
+    seeds,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -38,17 +53,87 @@ async def test_a_store_takes_the_place_of_any_address(wire):
     assert_formed(await run_hosts(*mains))
 
 
+def as_process_group(rank, size, *, timeout=300, settings=None, store):
+    ranks = range(10, 10 + size)
+    environment.set({name: v for name, v in environment.get().items() if "SECRET" not in name})
+    return join_process_group(store, index=rank, ranks=ranks, timeout=timeout, settings=settings)
+
+
 @seeds(1)
-async def test_its_secret_keeps_out_whoever_lacks_the_store_and_permits_trust(far_apart, caplog):
-    options = {"store": DictStore(), "settings": Settings(codec=Pickle(trust=True))}
-    *results, outsider = await run_hosts(
-        member(by_store, 0, 2, bind=f"{ip(0)}:5000", **options),
-        member(by_store, 1, 2, after=2, **options),
-        member(by_store, 1, 2, rendezvous=f"{ip(0)}:5000"),
+async def test_a_stranger_that_reads_the_store_is_turned_away():
+    store, own_key = DictStore(), {"TRIO_COLLECTIVE_SECRET": "the stranger's"}
+    *results, stranger = await run_hosts(
+        member(by_store, 0, 2, store=store),
+        member(by_store, 1, 2, store=store, after=2),
+        member(by_store, 1, 2, store=store, variables=own_key),
     )
     assert_formed(results)
-    assert "has a secret, and this rank has none" in str(outsider.cause(HandshakeError))
-    assert ["whoever can reach the store" in text for text in caplog.messages] == [True] * 2
+    assert "has a different secret" in str(stranger.cause(HandshakeError))
+    assert [Invitation.decode(value).secret for value in store.values()] == [""]
+
+
+@seeds(1)
+async def test_a_process_group_publishes_a_fresh_secret_and_needs_no_key_file(monkeypatch):
+    monkeypatch.setattr(credentials, "read_key_file", pytest.fail)
+    store, published = DictStore(), set()
+    trusting = Settings(codec=Pickle(trust=True))
+    for _ in range(2):
+        assert_formed(
+            await run_hosts(*members(as_process_group, 3, store=store, settings=trusting))
+        )
+        published.update(Invitation.decode(value).secret for value in store.values())
+    assert [len(secret) for secret in published] == [64, 64]
+
+
+@seeds(1)
+async def test_a_process_group_goes_by_gloos_interface_and_by_global_ranks():
+    variables = {"GLOO_SOCKET_IFNAME": "127.0.0.1, eth9", "TRIO_COLLECTIVE_INTERFACE": "unused"}
+    _, follower = await run_hosts(
+        *members(as_process_group, 2, store=DictStore(), variables=variables, timeout=20)
+    )
+    text = str(follower.cause(HandshakeError))
+    assert text.startswith("rank 10 listens at 127.0.0.1:")
+    assert "which rank 11 cannot reach from rank1: on rank 10, set GLOO_SOCKET_IFNAME" in text
+
+
+class TcpStore:
+    """One rank's client of a store, which it knows by `host`."""
+
+    def __init__(self, values, host):
+        self.set, self.get, self.check = values.set, values.get, values.check
+        self.host, self.port = host, 29500
+
+
+@pytest.mark.parametrize("near", [[0], [0, 1], [1], [0, 2]], ids=str)
+@seeds(2)
+async def test_the_stores_own_machine_may_know_it_as_localhost(near):
+    values = DictStore()
+    mains = [
+        member(
+            as_process_group, r, 3, store=TcpStore(values, "localhost" if r in near else "rank0")
+        )
+        for r in range(3)
+    ]
+    here = [main for rank, main in enumerate(mains) if rank in near]
+    there = [main for main in mains if main not in here]
+    results = await run_hosts(lambda: on_one_host(here), lambda: on_one_host(there))
+    assert_formed(results[0] + results[1], hosts=[int(rank not in near) for rank in range(3)])
+
+
+@seeds(1)
+async def test_a_job_that_is_known_to_be_on_one_machine_listens_on_loopback_only():
+    async def main():
+        store, local = (
+            TcpStore(DictStore(), "localhost"),
+            {"WORLD_SIZE": "3", "LOCAL_WORLD_SIZE": "3"},
+        )
+        return await on_one_host(members(by_store, 3, store=store, variables=local, timeout=5)[:2])
+
+    async def look():
+        await trio.sleep(2)
+        return [host for host, _ in listening_on(0)]
+
+    assert (await run_hosts(main, look))[1] == ["127.0.0.1"] * 2
 
 
 @seeds(1)
@@ -62,10 +147,12 @@ async def test_the_rust_wire_gets_no_secret_and_so_no_trust():
 async def test_a_secret_that_is_set_is_not_published():
     store = DictStore()
     assert_formed(
-        await run_hosts(*members(by_store, 2, store=store, settings=Settings(secret="hush")))
+        await run_hosts(
+            *members(as_process_group, 2, store=store, settings=Settings(secret="hush"))
+        )
     )
     [value] = store.values()
-    assert b"hush" not in value
+    assert Invitation.decode(value).secret == ""
 
 
 @seeds(3)
@@ -112,7 +199,7 @@ async def test_rank_0_on_loopback_is_named_soon_by_a_rank_elsewhere_unless_it_st
     )
     assert "on rank 0, pass bind=" in str(follower.cause(HandshakeError))
     assert follower.at < 12
-    assert "for its own machine only" in str(leader.cause(ConnectTimeout))
+    assert "on loopback only" in str(leader.cause(ConnectTimeout))
     mains = [member(by_store, rank, 2, store=store, after=3 - 3 * rank) for rank in range(2)]
     assert_formed(await run_hosts(*mains))
 
@@ -123,7 +210,7 @@ async def test_a_rank_that_counts_on_the_stores_secret_dials_nobody_without_one(
     guarded = Settings(secret="hush")
     assert_formed(await run_hosts(*members(by_store, 2, store=store, settings=guarded)))
     [(key, value)] = store.items()
-    store[key] = value.rpartition(b" ")[0] + f" {bind}".encode()
+    store.set(key, attrs.evolve(Invitation.decode(value), address=bind).encode())
 
     async def listen():
         [listener] = await trio.open_tcp_listeners(5000, host=ip(0))
@@ -131,14 +218,19 @@ async def test_a_rank_that_counts_on_the_stores_secret_dials_nobody_without_one(
             with trio.move_on_after(9):
                 return await listener.accept()
 
-    dialled, result = await run_hosts(listen, member(by_store, 1, 2, store=store, timeout=5))
+    dialled, result = await run_hosts(
+        listen, member(as_process_group, 1, 2, store=store, timeout=5)
+    )
     assert dialled is None
-    assert "rank 0 has published no secret" in str(result.cause(ConnectTimeout))
+    assert "rank 10 has a secret or TLS set" in str(result.cause(ConnectTimeout))
 
 
+@pytest.mark.parametrize(
+    "junk", [b"junk\xff", b"id,secret,host node0:1", b"[1]", b"[" * 10**5], ids=len
+)
 @seeds(1)
-async def test_a_value_that_is_no_address_is_outlasted():
-    store = DictStore({"trio_collective/''": b"junk\xff"})
+async def test_a_value_that_is_no_address_is_outlasted(junk):
+    store = DictStore({"trio_collective/''": junk})
     [result] = await run_hosts(member(by_store, 1, 2, store=store, timeout=1))
     assert "holds no address" in str(result.cause(ConnectTimeout))
     mains = [member(by_store, rank, 2, store=store, after=1 - rank) for rank in range(2)]
@@ -195,3 +287,18 @@ def test_torchs_own_stores_work_and_print_nothing(tmp_path):
         timeout=100,
     )
     assert (done.returncode, done.stderr, done.stdout) == (0, "", "all passed\n")
+
+
+@seeds(1)
+async def test_an_old_secret_that_now_leads_to_another_group_is_outlasted():
+    store, other = DictStore(), DictStore()
+
+    async def leader():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(member(as_process_group, 0, 2, store=other, timeout=9))
+            await trio.sleep(1)
+            [(key, value)] = other.items()
+            store.set(key, attrs.evolve(Invitation.decode(value), secret="old").encode())
+            return await member(as_process_group, 0, 2, store=store, after=3)()
+
+    assert_formed(await run_hosts(leader, member(as_process_group, 1, 2, store=store)))

@@ -10,6 +10,7 @@ from trio_collective._core.connect.conversation import Conversation, HungUp
 from trio_collective._core.wire.hello import Hello, Register, RollCall, Table
 
 from .support import (
+    LAUNCHERS_SECRET,
     PORT,
     assert_formed,
     both_openers,
@@ -45,8 +46,8 @@ def says(data):
 @both_openers
 @pytest.mark.parametrize(
     "settings",
-    [None, Settings(secret="hush"), Settings(wire=Wire.TS_COLLECTIVE)],
-    ids=["open", "secret", "ts"],
+    [None, Settings(wire=Wire.TS_COLLECTIVE)],
+    ids=["native", "ts"],
 )
 @seeds(3)
 async def test_strays_do_not_delay_the_mesh(opener, settings):
@@ -173,7 +174,7 @@ async def test_a_table_that_cannot_be_dialled_is_not_believed(addresses):
     async def rendezvous():
         async def answer(stream):
             conversation = Conversation(stream, "a rank")
-            await conversation.answer(None)
+            await conversation.answer(LAUNCHERS_SECRET)
             await conversation.receive()
             await conversation.send(Table(hello_of(0, 3), addresses))
             await read_to_end(stream)

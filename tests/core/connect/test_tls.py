@@ -11,6 +11,7 @@ import trio.testing
 
 from trio_collective import (
     TLS,
+    CollectiveError,
     ConnectTimeout,
     HandshakeError,
     PeerClosed,
@@ -73,7 +74,7 @@ def variables_for(files):
 @pytest.mark.parametrize("secret", [None, "hush"])
 @seeds(1)
 async def test_every_connection_is_encrypted_from_its_first_byte(
-    opener, secret, issue, monkeypatch, far_apart, caplog
+    opener, secret, issue, monkeypatch, caplog
 ):
     sent, send = {}, FakeSocket.send_nowait
 
@@ -293,7 +294,7 @@ def test_a_key_in_place_of_its_path_is_refused_and_not_shown(key, error):
 
 
 @pytest.mark.parametrize(
-    ("verify", "options", "warned"),
+    ("verify", "options", "refused"),
     [
         (ssl.CERT_NONE, {"codec": Pickle(trust=True)}, True),
         (ssl.CERT_OPTIONAL, {"codec": Pickle(trust=True)}, True),
@@ -303,8 +304,8 @@ def test_a_key_in_place_of_its_path_is_refused_and_not_shown(key, error):
     ],
 )
 @pytest.mark.parametrize("whose", ["the mesh's", "a mailbox's"])
-async def test_trust_over_wrapped_tls_that_lets_anyone_in_is_warned_of(
-    verify, options, warned, whose, ours, caplog
+async def test_trust_over_wrapped_tls_that_lets_anyone_in_is_refused(
+    verify, options, refused, whose, ours
 ):
     settings = Settings(**options)
     codec = settings.codec
@@ -321,7 +322,13 @@ async def test_trust_over_wrapped_tls_that_lets_anyone_in_is_warned_of(
         async with wrap_streams(rank, streams, settings=settings) as mesh:
             mesh.mailbox("jobs", codec=codec)
 
-    async with trio.open_nursery() as nursery:
-        for rank, stream in enumerate(trio.testing.memory_stream_pair()):
-            nursery.start_soon(main, rank, stream)
-    assert [("no certificate of rank 1" in text) for text in caplog.messages] == [True] * warned
+    refusals = []
+    try:
+        async with trio.open_nursery() as nursery:
+            for rank, stream in enumerate(trio.testing.memory_stream_pair()):
+                nursery.start_soon(main, rank, stream)
+    except* ValueError as group:
+        refusals = ["trust=True" in str(error) for error in group.exceptions]
+    except* CollectiveError:
+        assert refused
+    assert refusals == [True] * refused

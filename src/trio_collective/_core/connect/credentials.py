@@ -42,5 +42,5 @@ def find_credentials(settings: Settings, fallback: Source) -> Credentials:
     if tls is not None:
         return Credentials(tls=tls)
     if fallback is Source.KEY_FILE:
-        return Credentials(clean_secret(read_key_file()), None, fallback)
+        return Credentials(read_key_file(), None, fallback)
     return Credentials(source=fallback)

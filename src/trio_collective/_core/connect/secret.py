@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import errno
 import os
 import secrets
 import stat
@@ -9,6 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Final
+
+from ..settings import clean_secret
 
 KEY_FILE: Final = "~/.trio-collective/secret"
 SECRET_VARIABLE: Final = "TRIO_COLLECTIVE_SECRET"
@@ -37,14 +40,16 @@ _PLACES: Final[dict[int, str]] = {
 def explain_mismatch(ours: int, theirs: int) -> str:
     """What to say of a peer whose secret is not this rank's, given the two sources."""
     our_place, their_place = (_PLACES.get(source, "elsewhere") for source in (ours, theirs))
-    if not theirs:
+    remedy = f"set {SECRET_VARIABLE} to the same value on every rank"
+    if ours and theirs:
+        copy = "copy that file to every machine, or " if ours == theirs == Source.KEY_FILE else ""
+        places = f"from {their_place} there, and from {our_place} here"
+        return f"has a different secret: it comes {places}; {copy}{remedy}"
+    if ours:
         problem = f"has no secret, and this rank has one from {our_place}"
-    elif not ours:
-        problem = f"has a secret from {their_place}, and this rank has none"
     else:
-        problem = f"has a different secret: from {their_place} there, and from {our_place} here"
-    copy = "copy that file to every machine, or " if ours == theirs == Source.KEY_FILE else ""
-    return f"{problem}; {copy}set {SECRET_VARIABLE} to the same value on every rank"
+        problem = f"has a secret from {their_place}, and this rank has none"
+    return f"{problem}; {remedy}, and give all the same wire, since Wire.TS_COLLECTIVE has none"
 
 
 def read_key_file() -> bytes:
@@ -60,9 +65,11 @@ def read_key_file() -> bytes:
         if not path.exists():
             _make_key_file(path)
         _check_private(path)
-        if not (key := path.read_bytes()).strip():
+        if not (key := clean_secret(path.read_bytes())):
             raise OSError("it is empty; delete it to have a new one made")
     except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise
         raise type(error)(
             f"no secret is set, and {path} cannot serve as one ({error.strerror or error}): set "
             f"{SECRET_VARIABLE} to the same random value on every rank"

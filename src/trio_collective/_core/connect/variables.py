@@ -126,6 +126,8 @@ def read_settings(settings: Settings | None, *, tls: bool = True) -> Settings:
 
 
 def _warn_of_misspellings() -> None:
+    if read_variable(NOTES_VARIABLE) and read_variable(RANK_VARIABLE) != "0":
+        return  # The ranks of `trio-collective run` share their environment and their stderr.
     prefix = "TRIO_COLLECTIVE_"
     endings = [known.removeprefix(prefix) for known in _KNOWN]
     for name in environment.get():
