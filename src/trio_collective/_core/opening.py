@@ -102,13 +102,6 @@ async def open_at_addresses(
             yield mesh
 
 
-def open_listening(rank, sock, addresses, timeout, settings, tls, *, ticket):  # type: ignore
-    listener = Listener(sock)
-    return open_at_addresses(
-        rank, listener, addresses, timeout, settings, Credentials(ticket, tls, Source.STORE)
-    )
-
-
 @protected_context
 async def join_mesh(
     rendezvous: str | None = None,

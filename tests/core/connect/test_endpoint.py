@@ -6,6 +6,7 @@ import trio
 from trio_collective import ConnectTimeout, HandshakeError, Settings
 from trio_collective._core.connect.address import Address
 from trio_collective._core.endpoint import Endpoint
+from trio_collective.testing import FakeNetwork
 
 from .support import PORT, assert_formed, ip, open_sockets, run_hosts, seeds, take_part
 
@@ -92,3 +93,17 @@ async def test_a_mesh_takes_only_callers_with_its_identity(identities):
         assert_formed(results)
     else:
         assert all("another mesh" in str(result.cause(ConnectTimeout)) for result in results)
+
+
+@seeds(1)
+async def test_a_dial_to_a_silent_host_ends_when_its_time_to_connect_is_up():
+    network = FakeNetwork()
+
+    async def main():
+        network.partition(0, 1)
+        with await open_endpoint(1) as endpoint:
+            heard = await endpoint.dial("it", address(0), say_names, echo, connect_within=0.5)
+        return heard, trio.current_time(), endpoint.notes
+
+    _, result = await run_hosts(serve_echoes, main, network=network)
+    assert result == (False, 0.5, {"it": f"it at {address(0)}: no answer"})

@@ -101,12 +101,13 @@ class Connector:
         talk: Talk[T],
         *,
         tries: int = 0,
+        connect_within: float = math.inf,
         greet: bool = True,
     ) -> bool:
         """Try each of the host's addresses once, and talk to the first that introduces itself.
 
-        Returns whether one did. `tries` counts the earlier rounds that failed. `greet=False` is
-        for the Rust crate's wire, which has no greeting.
+        Returns whether one did. `tries` counts the earlier rounds that failed. `connect_within`
+        limits only the wait for TCP to connect. `greet=False` is for the Rust crate's wire.
 
         Raises:
             HandshakeError: if the two sides disagree, so that another try would do no better.
@@ -126,13 +127,13 @@ class Connector:
             if who not in self.notes:
                 self.note(who, f"{where}: no answer")
             try:
-                with trio.move_on_after(patience) as connecting:
+                with trio.move_on_after(min(patience, connect_within)) as connecting:
                     stream = await open_stream(family, target)
             except OSError as error:
                 self._note_failure(who, where, error)
                 continue
             if connecting.cancelled_caught:
-                self._note_silence(who, where, patience)
+                self._note_silence(who, where, min(patience, connect_within))
                 continue
             # A literal address is kept as it was given, since it may have an IPv6 zone.
             host = address.host if is_literal(address.host) else host_of(target)
