@@ -18,8 +18,9 @@ from ._detector import add_note
 from ._disks import Disks
 from ._disturbing import Disturber
 from ._hooks import running_as
+from ._incarnation import Incarnation, failure_to_raise
 from ._network import FakeNetwork
-from ._ranks import Incarnation, RankSet, failure_to_raise, open_ranks
+from ._ranks import RankSet, open_ranks
 from ._variables import become_rank
 
 Args = TypeVarTuple("Args")
@@ -149,6 +150,9 @@ class Cluster:
     async def wait_connected(self) -> None:
         """Wait until every running rank is inside the block of a mesh that has not failed.
 
+        A mesh that has lost a rank does not count, even before anyone has noticed. So for a team
+        or a replica, this waits until every running member is in a generation with no change due.
+
         Raises:
           RuntimeError: No rank was started, or one failed before it ever connected.
         """
@@ -196,21 +200,13 @@ class Cluster:
         return self._ranks.failures[self._failures_seen :]
 
     def _find_unconnected(self) -> Incarnation | None:
-        for incarnation in self._unseen_failures():
+        latest = self._ranks.latest.values()
+        for failed in self._unseen_failures():
             # The others would wait for it until their connect timeout.
-            if (
-                incarnation is self._ranks.latest[incarnation.rank]
-                and not incarnation.ever_connected
-            ):
-                raise RuntimeError(
-                    f"{incarnation.name} failed before it connected"
-                ) from incarnation.error
-        for incarnation in self._ranks.latest.values():
-            if incarnation.running and not any(
-                m.entered.is_set() and not m.closed for m in incarnation.meshes
-            ):
-                return incarnation
-        return None
+            if failed in latest and not failed.ever_connected:
+                raise RuntimeError(f"{failed.name} failed before it connected") from failed.error
+        dead = {one.place for one in self._ranks.incarnations if one.died}
+        return next((one for one in latest if one.running and not one.is_connected(dead)), None)
 
     def _check_started(self) -> None:
         if not self._ranks.incarnations:

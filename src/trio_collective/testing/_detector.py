@@ -40,6 +40,14 @@ class Watch:
     #: Whether it stayed stuck even so.
     stuck_in_shield: bool = False
 
+    def give_up(self) -> None:
+        self.report = (
+            "this test can never finish: every task is waiting, and nothing is left to wake one"
+            f"\n{self.describe()}"
+        )
+        # The loop may already have chosen how long to sleep, and only a token can wake it.
+        trio.lowlevel.current_trio_token().run_sync_soon(self.scope.cancel)
+
 
 class _Detector(trio.abc.Instrument):
     def __init__(self) -> None:
@@ -123,12 +131,7 @@ class _Detector(trio.abc.Instrument):
 
     def _give_up(self, watch: Watch) -> None:
         if watch.report is None:
-            watch.report = (
-                "this test can never finish: every task is waiting, and nothing is left to wake one"
-                f"\n{watch.describe()}"
-            )
-            # The loop has already chosen how long to sleep; only this wakes it.
-            self._token.run_sync_soon(watch.scope.cancel)
+            watch.give_up()
         elif not watch.stuck_in_shield:
             watch.stuck_in_shield = True
             logger.error(

@@ -61,7 +61,7 @@ class Disturber:
     def _restarts(self) -> list[_Step]:
         """Like a supervisor, restart the ranks that died, and leave those that returned."""
         latest = self._ranks.latest.values()
-        dead = [one.rank for one in latest if one.crashed or one.error is not None]
+        dead = [one.rank for one in latest if one.died]
         return [(f"restart rank {rank}", partial(self._restart, rank)) for rank in dead]
 
     def _new_cuts(self) -> list[_Step]:

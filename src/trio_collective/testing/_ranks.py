@@ -1,75 +1,27 @@
 """Ranks as processes on the fake network: what `run_ranks` and `open_cluster` share."""
 
+import math
 import warnings
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager
 
-import attrs
 import trio
 
 from .._checks import as_int
-from .._core import CollectiveError, hooks
-from .._text import name_ranks, printable
+from .._core import hooks
+from .._team import Member, team_observer
+from .._text import name_ranks
 from ._detector import Watch, add_note, logger, watching
-from ._fabric import Fabric, Process
+from ._fabric import Fabric
 from ._hooks import current_process
+from ._incarnation import Incarnation, leaves
 from ._network import FakeNetwork, attach
-from ._signals import RankSignals, rank_signals, signals_intercepted
-from ._tasks import waiting_lines
+from ._signals import rank_signals, signals_intercepted
+from ._tasks import awaited_by_users_code, waiting_lines, waits_for_descriptor, waits_for_thread
 from ._variables import own_variables
 
-
-@attrs.define(eq=False)
-class Incarnation:
-    """A rank, from one start to its end."""
-
-    rank: int
-    #: 0 for the rank's first start, 1 for its second, and so on.
-    number: int
-    process: Process
-    # Shielded, so that the rank set can say where each rank was before it stops them.
-    scope: trio.CancelScope = attrs.Factory(lambda: trio.CancelScope(shield=True))
-    task: trio.lowlevel.Task | None = None
-    meshes: list[hooks.Observed] = attrs.Factory(list)
-    signals: RankSignals = attrs.Factory(lambda self: RankSignals(self.crash), takes_self=True)
-    ever_connected: bool = False
-    #: Whether all was well with its meshes when the rank set cancelled it.
-    stopped_while_healthy: bool = False
-    ended: bool = False
-    crashed: bool = False
-    value: object = None
-    error: BaseException | None = None
-
-    @property
-    def name(self) -> str:
-        return f"rank {self.rank}" + (f" (incarnation {self.number})" * bool(self.number))
-
-    @property
-    def running(self) -> bool:
-        return not (self.ended or self.crashed)
-
-    @property
-    def failed_by_itself(self) -> bool:
-        """Whether it raised anything but the errors with which a mesh ends."""
-        return self.error is not None and not all(
-            isinstance(leaf, CollectiveError) for leaf in _leaves(self.error)
-        )
-
-    def crash(self) -> None:
-        if not self.running:
-            return
-        self.crashed = True
-        # No task runs between these two, and in this order a waiting task sees only Cancelled.
-        self.scope.cancel()
-        self.process.end()
-
-    def describe(self) -> list[str]:
-        if self.error is not None:
-            return [f"raised {_summary(self.error)}"]
-        if self.ended or self.task is None:
-            return ["crashed" if self.crashed else "finished" if self.ended else "starting"]
-        state = "; ".join(mesh.describe() for mesh in self.meshes) or "not in a mesh"
-        return ["crashed" if self.crashed else state, *waiting_lines(self.task)]
+#: Seconds within which a team that could go on has done so. Its longest retry takes a minute.
+_TEAMS_PATIENCE = 120
 
 
 class RankSet:
@@ -95,6 +47,7 @@ class RankSet:
         self._owner = trio.lowlevel.current_task()
         self._unended: dict[Incarnation, None] = {}
         self._last_logged = ""
+        self._has_team = trio.Event()
 
     def start(self, rank: int, main: Callable[[], Awaitable[object]]) -> None:
         number = self.latest[rank].number + 1 if rank in self.latest else 0
@@ -161,22 +114,46 @@ class RankSet:
             self._last_logged = states
             logger.warning("the test stopped waiting for its ranks\n%s", self.describe())
 
+    async def end_if_teams_are_stuck(self) -> None:
+        """Give up once the user's code has stopped for good, although the run is never idle.
+
+        A team's members redial and ping each other for ever, so the detector, which waits until no
+        timer is left, would never speak.
+        """
+        await self._has_team.wait()
+        before = None
+        while True:
+            await hooks.RoutineTimer.sleep(_TEAMS_PATIENCE)
+            now = None if self._something_is_pending() else awaited_by_users_code()
+            if now is not None and now == before:
+                return self.watch.give_up()
+            before = now
+
+    def _something_is_pending(self) -> bool:
+        members = (member for incarnation in self._unended for member in incarnation.members)
+        return (
+            self.fabric.medium.timers.pending
+            or any(member.gives_up_at < math.inf for member in members if not member.closed)
+            or waits_for_descriptor(trio.lowlevel.current_statistics())
+            or waits_for_thread()
+        )
+
     async def _run(self, incarnation: Incarnation, main: Callable[[], Awaitable[object]]) -> None:
         __tracebackhide__ = True
 
-        def observe(mesh: hooks.Observed) -> None:
-            incarnation.ever_connected |= any(
-                other.entered.is_set() for other in incarnation.meshes
-            )
-            incarnation.meshes = [
-                *(other for other in incarnation.meshes if not other.closed),
-                mesh,
-            ]
+        def observe_mesh(mesh: hooks.Observed) -> None:
+            incarnation.add_mesh(mesh)
+            self.notify()
+
+        def observe_member(member: Member) -> None:
+            incarnation.members.add(member)
+            self._has_team.set()
             self.notify()
 
         incarnation.task = trio.lowlevel.current_task()
-        hooks.identity.set((incarnation.process.host.name, incarnation.process.pid))
-        hooks.observer.set(observe)
+        hooks.identity.set(incarnation.place)
+        hooks.observer.set(observe_mesh)
+        team_observer.set(observe_member)
         rank_signals.set(incarnation.signals)
         current_process.set(incarnation.process)
         try:
@@ -188,16 +165,14 @@ class RankSet:
                     f"{incarnation.name} left {sock!r} open" for sock in incarnation.process.sockets
                 ]
         except BaseException as error:
-            if any(isinstance(leaf, KeyboardInterrupt | GeneratorExit) for leaf in _leaves(error)):
+            if any(isinstance(leaf, KeyboardInterrupt | GeneratorExit) for leaf in leaves(error)):
                 raise
             clean_exit = isinstance(error, SystemExit) and error.code in (0, None)
             if not (incarnation.crashed or clean_exit):
                 incarnation.error = error
                 self.failures.append(incarnation)
         finally:
-            incarnation.process.end()
-            incarnation.ever_connected |= any(mesh.entered.is_set() for mesh in incarnation.meshes)
-            incarnation.ended, incarnation.task, incarnation.meshes = True, None, []
+            incarnation.end()
             del self._unended[incarnation]
             self.notify()
 
@@ -218,13 +193,14 @@ async def open_ranks(size: int, network: FakeNetwork | None) -> AsyncIterator[Ra
     async with attach(network) as fabric, trio.open_nursery() as nursery:
         ranks = RankSet(size, network, fabric, nursery)
         with watching(ranks.watch), own_variables(), signals_intercepted(), ranks.daemons:
+            ranks.start_daemon(ranks.end_if_teams_are_stuck)
             try:
                 with ranks.watch.scope:
                     yield ranks
                     await ranks.wait_ended()
             except BaseException as error:
                 failure = error
-                if any(isinstance(e, trio.Cancelled | trio.TooSlowError) for e in _leaves(error)):
+                if any(isinstance(e, trio.Cancelled | trio.TooSlowError) for e in leaves(error)):
                     ranks.log_cut_short()
             await ranks.stop()
     try:
@@ -238,34 +214,3 @@ async def open_ranks(size: int, network: FakeNetwork | None) -> AsyncIterator[Ra
         raise RuntimeError(ranks.watch.report)
     if ranks.leaks and not ranks.failures:
         warnings.warn("; ".join(ranks.leaks), ResourceWarning, stacklevel=1)
-
-
-def failure_to_raise(failures: list[Incarnation]) -> BaseException:
-    """Pick the exception to show: the first that is a rank's own, or else the first."""
-    own = [incarnation for incarnation in failures if incarnation.failed_by_itself]
-    first, *others = own or failures[:1]
-    assert first.error is not None
-    add_note(first.error, f"raised on {first.name}")
-    for incarnation in others:
-        assert incarnation.error is not None
-        add_note(first.error, f"{incarnation.name} also raised {_summary(incarnation.error)}")
-    return first.error
-
-
-def _summary(error: BaseException) -> str:
-    """One line: each distinct leaf's type, with the start of its message."""
-    return printable("; ".join(dict.fromkeys(map(_first_line, _leaves(error)))))
-
-
-def _first_line(error: BaseException) -> str:
-    with suppress(Exception):  # Any method of a user's exception may raise.
-        return f"{type(error).__name__}: {error}".partition("\n")[0].removesuffix(": ")
-    return type(error).__name__
-
-
-def _leaves(error: BaseException) -> Iterator[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        for inner in error.exceptions:
-            yield from _leaves(inner)
-    else:
-        yield error

@@ -11,8 +11,9 @@ from .._core import Listener, Mesh, Settings, open_mesh, wrap_streams
 from ._datagrams import DatagramStreams, TrioFakeNet, enabled
 from ._detector import add_note
 from ._hooks import current_process
+from ._incarnation import failure_to_raise
 from ._network import FakeNetwork
-from ._ranks import RankSet, failure_to_raise, open_ranks
+from ._ranks import RankSet, open_ranks
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

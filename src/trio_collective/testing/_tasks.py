@@ -1,7 +1,9 @@
 """What the tasks of this trio run are waiting for."""
 
 import inspect
+import itertools
 import linecache
+import math
 from collections import Counter
 from collections.abc import Container, Iterator
 from types import CodeType, FrameType
@@ -86,3 +88,21 @@ def _walk_tasks(
         for nursery in task.child_nurseries:
             for child in nursery.child_tasks:
                 yield from _walk_tasks(child, skip)
+
+
+def awaited_by_users_code() -> set[FrameType] | None:
+    """The calls that the user's code is waiting in, or None if a deadline can end one of them.
+
+    Each call has a frame of its own, so two equal results mean that none of that code ran between.
+    """
+    root = trio.lowlevel.current_root_task()
+    assert root is not None
+    awaited = set()
+    for task in _walk_tasks(root):
+        frames = [frame for frame, _ in task.iter_await_frames()]
+        calls = [inner for outer, inner in itertools.pairwise(frames) if _is_users(outer)]
+        # trio tells only the current task of its deadline, so this takes a private name.
+        if calls and task._cancel_status.effective_deadline() < math.inf:
+            return None
+        awaited.update(calls)
+    return awaited
