@@ -60,7 +60,10 @@ CAUSES = {
         b'{"type":"Abandoned","rank":1,"call":%s,"waiting_for":[2,4],'
         b'"activity":[[2,"it has finished"]]}' % _BARE,
     ),
-    "DecodeError": (DecodeError(1, "why", 2), b'{"type":"DecodeError","rank":1,"reason":"why","observer":2}'),
+    "DecodeError": (
+        DecodeError(1, "why", 2),
+        b'{"type":"DecodeError","rank":1,"reason":"why","observer":2}',
+    ),
     "ConnectTimeout": (
         ConnectTimeout((3,), ("refused",)),
         b'{"type":"ConnectTimeout","missing":[3],"details":["refused"]}',

@@ -10,7 +10,7 @@ import pytest
 
 from trio_collective import Settings, open_mesh
 from trio_collective._core.api import arrays, blocks, rows
-from trio_collective._core.connect import attempt
+from trio_collective._core.connect import connector
 from trio_collective._core.engine import outcome, session, waits, writer
 from trio_collective._core.errors import Cause
 from trio_collective._core.wire import control, hello, limits
@@ -38,8 +38,8 @@ LIMITS = {
     "Its traceback": outcome.TRACEBACK_LENGTH,
     "Recent calls": waits.RECENT_CALLS,
     "A handshake message": limits.MAX_HANDSHAKE,
-    "Time for a caller": attempt.HANDSHAKE_TIME,
-    "Callers": attempt.SPARE_HANDSHAKES,
+    "Time for a caller": connector.HANDSHAKE_TIME,
+    "Callers": connector.SPARE_HANDSHAKES,
     "Time to connect": inspect.signature(open_mesh).parameters["timeout"].default,
     "Time that a host": Settings().liveness,
     "Time that a call": Settings().stall_warning,

@@ -111,7 +111,15 @@ def names_a_route(how, name):
     return spec.first(name.encode(), b"", 0, b"x", 1 if how == "frame" else 2)
 
 
-WAYS_TO_NAME_A_ROUTE = ["frame", "first piece", "Credit", "WantCredit", "Inquiry", "Probe", "CycleFound"]
+WAYS_TO_NAME_A_ROUTE = [
+    "frame",
+    "first piece",
+    "Credit",
+    "WantCredit",
+    "Inquiry",
+    "Probe",
+    "CycleFound",
+]
 
 
 @pytest.mark.parametrize("how", WAYS_TO_NAME_A_ROUTE)

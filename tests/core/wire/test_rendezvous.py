@@ -29,7 +29,7 @@ async def test_a_host_that_cannot_be_dialled_raises_nothing_untyped(autojump_clo
 
 @pytest.mark.parametrize(
     "answer",
-    [table(), table(["a", 1], ["b", 2]), table(["a", 0]), table(["a", 2**16]), spec.hello(0, 3)],
+    [table(), table(*[["a", 1]] * 3), table(["a", 0]), table(["a", 2**16]), spec.hello(0, 3)],
     ids=["too few", "too many", "port 0", "port 65536", "no table"],
 )
 async def test_a_bad_table_is_reported_when_time_is_up(autojump_clock, answer):

@@ -32,7 +32,9 @@ FINISHED = spec.control("Finished")
 
 def probe(ranks, **changes):
     fields = {"route": "", "origin": 1, "serial": 1, "lowest": 1, "for_credit": False, "count": 0}
-    return spec.control("Probe", **{"path": [[rank, spec.tag()] for rank in ranks]} | fields | changes)
+    return spec.control(
+        "Probe", **{"path": [[rank, spec.tag()] for rank in ranks]} | fields | changes
+    )
 
 
 def notice(cause):

@@ -49,7 +49,6 @@ class Engine:
             shared_memory=native and settings.shared_memory,
             simulated=identity.get() is not None,
         )
-        self.features = self.linker.features
         disown_in_children(self.state)
 
     # For connecting

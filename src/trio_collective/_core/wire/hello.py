@@ -40,10 +40,6 @@ class Greeting:
     def encode(self) -> bytes:
         return _GREETING.pack(MAGIC, self.version, self.secret_source, self.nonce)
 
-    @property
-    def has_secret(self) -> bool:
-        return self.secret_source != 0
-
     @classmethod
     def decode(cls, data: bytes) -> "Greeting":
         magic, *fields = _GREETING.unpack(data)

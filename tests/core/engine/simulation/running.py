@@ -13,7 +13,8 @@ from .plan import Kind
 from .scheduling import Supervisor
 
 #: Virtual seconds after which a run counts as hung. Polling ranks would keep it going for ever.
-_HORIZON = 10**6
+#: Virtual seconds after which a rank counts as hung. Idle links beat all that while.
+_HORIZON = 5000
 _PORT = 7000
 
 

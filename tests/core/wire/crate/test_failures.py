@@ -6,6 +6,7 @@ import trio
 
 from trio_collective import (
     CollectiveErrorGroup,
+    ConnectTimeout,
     Desync,
     HandshakeError,
     LengthMismatch,
@@ -168,17 +169,25 @@ async def test_a_rust_payload_over_max_payload_is_refused(binary):
     assert "max_payload (100)" in str(lone_cause(outcomes[0], TransportError))
 
 
-@pytest.mark.parametrize(
-    ("settings", "extra_ranks", "words"),
-    [(Settings(), 0, "speaks Wire.TS_COLLECTIVE"), (TS, 1, "says that the mesh has 3 ranks")],
-    ids=["another wire", "another size"],
-)
-async def test_a_rust_rank_that_disagrees_is_refused(binary, settings, extra_ranks, words):
+async def test_a_rust_rank_of_another_size_is_refused(binary):
     async with start_rust(binary, 1) as (peer, address):
         listener = await Listener.bind("127.0.0.1")
         addresses = [listener.address, address]
-        await peer.write_line(" ".join(addresses + [address] * extra_ranks))
+        await peer.write_line(" ".join([*addresses, address]))
         with pytest.raises(CollectiveErrorGroup) as caught:
-            async with open_mesh(0, listener, addresses, settings=settings):
+            async with open_mesh(0, listener, addresses, settings=TS):
                 pass
-    assert words in str(lone_cause(caught.value, HandshakeError))
+    assert "says that the mesh has 3 ranks" in str(lone_cause(caught.value, HandshakeError))
+
+
+async def test_a_rust_rank_is_turned_away_from_the_native_wire_and_named(binary, autojump_clock):
+    async with start_rust(binary, 1) as (peer, address):
+        listener = await Listener.bind("127.0.0.1")
+        addresses = [listener.address, address]
+        await peer.write_line(" ".join(addresses))
+        # The Rust rank has sent its hello once it has connected, and the kernel keeps that.
+        await peer.read_line()
+        with pytest.raises(CollectiveErrorGroup) as caught:
+            async with open_mesh(0, listener, addresses, settings=Settings(secret="hush")):
+                pass
+    assert "speaks Wire.TS_COLLECTIVE" in str(lone_cause(caught.value, ConnectTimeout))
