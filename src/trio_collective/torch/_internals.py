@@ -151,6 +151,8 @@ def attach_backend(group: Any, backend: object) -> None:
     custom = group.BackendType.CUSTOM
     for device in map(torch.device, DEVICES):
         group._register_backend(device, custom, backend if HAS_PYTHON_BACKENDS else None)
+    if HAS_PYTHON_BACKENDS:
+        group._set_default_backend(custom)
     # For any device: torch asks about the one that the world is bound to, whatever that is.
     group._get_backend = lambda device: backend
 
