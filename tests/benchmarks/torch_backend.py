@@ -35,8 +35,9 @@ def works(rank):
         "The same, with `async_op`": (lambda: reduce_one(async_op=True).wait(), 200, None),
         "`all_gather_object`, 0.7 kB": (lambda: dist.all_gather_object([0, 0], value), 150, 0.7),
         "`all_reduce`, 16 MiB of float32": (lambda: dist.all_reduce(large), 15, 1.0),
-        "`send` and `recv`, one int there and back": (lambda: ping_pong(one), 100, None),
+        "`send` and `recv`, one int there and back": (lambda: ping_pong(one), 300, 1.5),
         "The same, 16 MiB": (lambda: ping_pong(large), 4, None),
+        "Making 20 groups": (lambda: [dist.new_group() for _ in range(20)], 1, 1.5),
     }
 
 
