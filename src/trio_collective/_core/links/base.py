@@ -12,6 +12,7 @@ from trio.lowlevel import cancel_shielded_checkpoint
 
 from ..errors import PeerClosed, PeerLost, TransportError
 from ..wire.base import Decoder, Payload
+from .kernel import LinuxTcp
 from .polling import Poller
 
 Kind = Literal["tcp", "tls", "shared memory", "unix socket", "stream"]
@@ -34,16 +35,16 @@ class StreamError(trio.BrokenResourceError):
 class Link(ABC):
     """One connection's bytes. One task at a time reads it, and one writes."""
 
-    kind: Kind
     #: The link itself, if a caller may write to it without awaiting.
     inline: "InlineLink | None" = None
     #: Whether `poll` can see bytes that another process has sent.
     pollable = False
-    #: Whether `delivered` and `silent_for` are worth asking now and then. No event tells when their
-    #: answers change.
-    watchable = False
 
-    def __init__(self) -> None:
+    def __init__(self, kind: Kind, tcp: LinuxTcp | None = None) -> None:
+        self.kind, self._tcp = kind, tcp
+        #: Whether `delivered` and `silent_for` are worth asking now and then. No event tells when
+        #: their answers change.
+        self.watchable = tcp is not None
         #: Grows whenever something has come.
         self.bytes_read = 0
 
@@ -66,19 +67,24 @@ class Link(ABC):
     async def send_eof(self) -> None: ...
 
     @abstractmethod
+    async def _close(self) -> None: ...
+
     async def aclose(self, *, lost: bool) -> None:
         """Close at once. If the other end is `lost`, drop what it has yet to get."""
+        if self._tcp is not None:
+            self._tcp.prepare_to_close(lost=lost)
+        await self._close()
 
     def poll(self, poller: Poller) -> None:  # noqa: B027
         """A call expects bytes soon: try to have them read in the next scheduler turn."""
 
     def delivered(self) -> bool:
         """Whether the other end is known to have all that was sent."""
-        return False
+        return self._tcp is not None and self._tcp.delivered()
 
     def silent_for(self) -> float:
         """Seconds since the other host was heard from, if it owes an answer; otherwise 0."""
-        return 0.0
+        return 0.0 if self._tcp is None else self._tcp.silent_for()
 
 
 class InlineLink(Link):
@@ -89,8 +95,12 @@ class InlineLink(Link):
     while calls come back to back. A poll only looks: the reader alone takes bytes from the link.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(
+        self, kind: Kind, readable: Callable[[], object] | None, tcp: LinuxTcp | None
+    ) -> None:
+        """`readable` says whether there is something to read. Without it, nothing polls."""
+        super().__init__(kind, tcp)
+        self.pollable, self._readable = readable is not None, readable or (lambda: False)
         self.inline = self
         self._polled_by: Poller | None = None
         self._asleep = True
@@ -102,10 +112,6 @@ class InlineLink(Link):
     @abstractmethod
     def send_some_nowait(self, buffers: list[Payload], key: Hashable) -> int:
         """As `send_some`, keeping no reference to the buffers."""
-
-    @abstractmethod
-    def _readable(self) -> object:
-        """Whether there is something to read. Only a `pollable` link is asked."""
 
     @abstractmethod
     def _read(self, decoder: Decoder) -> bool:

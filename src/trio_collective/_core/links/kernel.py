@@ -102,15 +102,18 @@ def keep_alive(sock: trio.socket.SocketType, liveness: float) -> None:
 
 
 class LinuxTcp:
-    """The parts of a real TCP connection that only Linux shows."""
+    """The parts of a real TCP connection that only Linux shows.
 
-    def __init__(self, sock: AnySocket) -> None:
-        self._sock = sock
+    `half_closes` says that the link ends its sending with a FIN, before it asks `delivered`.
+    """
+
+    def __init__(self, sock: AnySocket, half_closes: bool) -> None:
+        self._sock, self._half_closes = sock, half_closes
         try_option(sock, socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_LIMIT)
 
     @classmethod
-    def of(cls, sock: AnySocket) -> "LinuxTcp | None":
-        return cls(sock) if sys.platform == "linux" and is_tcp(sock) else None
+    def of(cls, sock: AnySocket, *, half_closes: bool) -> "LinuxTcp | None":
+        return cls(sock, half_closes) if sys.platform == "linux" and is_tcp(sock) else None
 
     def silent_for(self) -> float:
         try:
@@ -121,12 +124,12 @@ class LinuxTcp:
         # One probe may simply be on its way.
         return float(min(since_data, since_ack) / 1000) if probes >= 2 or unacked else 0.0
 
-    def delivered(self, *, half_closed: bool) -> bool:
+    def delivered(self) -> bool:
         with contextlib.suppress(OSError, ValueError):
             if sys.platform == "linux":
                 outstanding = fcntl.ioctl(self._sock.fileno(), termios.TIOCOUTQ, bytes(4))
                 # The FIN counts as one byte, and its acknowledgement may be delayed.
-                return int.from_bytes(outstanding, sys.byteorder) <= half_closed
+                return int.from_bytes(outstanding, sys.byteorder) <= self._half_closes
         return False
 
     def prepare_to_close(self, *, lost: bool) -> None:

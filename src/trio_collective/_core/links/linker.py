@@ -39,16 +39,13 @@ class Linker:
                 return moving.MovingLink(stream, self._neighbourhood, self._rank, rank)
         return open_link(stream)
 
-    def on_one_host(self, ranks: Collection[int]) -> bool:
-        """For a group that this rank is in. Every member gets the same answer."""
-        return all(rank in self._on_this_host for rank in ranks)
-
     def share_cores(self, ranks: Collection[int]) -> bool:
         """Whether a group is on one host, whose cores or quota cannot run all of it at once.
 
         Every member gets the same answer, since it comes from their hellos alone.
         """
-        return self.on_one_host(ranks) and must_take_turns([self._on_this_host[r] for r in ranks])
+        here = [self._on_this_host[rank] for rank in ranks if rank in self._on_this_host]
+        return len(here) == len(ranks) and must_take_turns(here)
 
     def poller_for(self, links: Mapping[int, Link]) -> Poller | None:
         """The poller for waits on these ranks' settled links, or None if they should just sleep.

@@ -10,7 +10,7 @@ import trio
 from ..wire.base import Decoder, Payload
 from .base import InlineLink, Kind
 from .fork import close_in_children
-from .kernel import NO_SIGNAL, LinuxTcp, is_tcp, readiness_check
+from .kernel import NO_SIGNAL, LinuxTcp, readiness_check
 
 
 class InlineSocket(ABC):
@@ -89,18 +89,20 @@ class KernelSocket(socket.socket, InlineSocket):
 
 
 class SocketLink(InlineLink):
+    """Only a kernel's socket can be polled, or asked about the other host."""
+
     def __init__(self, sock: InlineSocket, kind: Kind) -> None:
-        super().__init__()
-        self._sock, self.kind = sock, kind
+        if isinstance(sock, KernelSocket):
+            super().__init__(kind, readiness_check(sock), LinuxTcp.of(sock, half_closes=True))
+        else:
+            super().__init__(kind, None, None)
+        self._sock = sock
 
     def send_nowait(self, frame: bytes, /) -> int:
         return self._sock.send_nowait(frame)
 
     def send_some_nowait(self, buffers: list[Payload], key: Hashable) -> int:
         return self._sock.sendmsg_nowait(buffers)
-
-    def _readable(self) -> object:
-        return False
 
     def _read(self, decoder: Decoder) -> bool:
         try:
@@ -134,30 +136,9 @@ class SocketLink(InlineLink):
     async def send_eof(self) -> None:
         self._sock.shutdown(socket.SHUT_WR)
 
-    async def aclose(self, *, lost: bool) -> None:
-        self._sock.close()
-
-
-class KernelLink(SocketLink):
-    """Adds what only a real socket can tell."""
-
-    def __init__(self, sock: KernelSocket, kind: Kind) -> None:
-        super().__init__(sock, kind)
-        self._tcp = LinuxTcp.of(sock)
-        self.watchable = self._tcp is not None
-        self._local = not is_tcp(sock)
-        self._look, self.pollable = readiness_check(sock), True
-
-    def _readable(self) -> object:
-        return self._look()
-
     def delivered(self) -> bool:
-        return self._local or (self._tcp is not None and self._tcp.delivered(half_closed=True))
+        # A Unix socket puts what is sent straight into the receiver's buffer.
+        return self.kind != "tcp" or super().delivered()
 
-    def silent_for(self) -> float:
-        return 0.0 if self._tcp is None else self._tcp.silent_for()
-
-    async def aclose(self, *, lost: bool) -> None:
-        if self._tcp is not None:
-            self._tcp.prepare_to_close(lost=lost)
+    async def _close(self) -> None:
         self._sock.close()

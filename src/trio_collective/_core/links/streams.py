@@ -7,7 +7,7 @@ import trio
 
 from ..wire.base import Decoder, Payload
 from ..wire.limits import MAX_PIECE
-from .base import Link, Pause, StreamError
+from .base import Kind, Link, Pause, StreamError
 from .fork import close_in_children
 from .kernel import (
     HAS_DIRECT_CALLS,
@@ -18,22 +18,18 @@ from .kernel import (
     is_tcp,
     keep_alive,
 )
-from .sockets import InlineSocket, KernelLink, KernelSocket, SocketLink
+from .sockets import InlineSocket, KernelSocket, SocketLink
 
 
 class StreamLink(Link):
-    def __init__(self, stream: trio.abc.Stream) -> None:
-        super().__init__()
+    def __init__(self, stream: trio.abc.Stream, kind: Kind) -> None:
+        sock = socket_under(stream)
+        tcp = LinuxTcp.of(sock, half_closes=False) if sock and is_kernel_socket(sock) else None
+        super().__init__(kind, tcp)
         self._stream = stream
         self._under_tls: ErrorTrap | None = None
-        sock = socket_under(stream)
-        self._tcp = LinuxTcp.of(sock) if sock is not None and is_kernel_socket(sock) else None
-        self.watchable = self._tcp is not None
         if isinstance(stream, trio.SSLStream):
-            self.kind = "tls"
             stream.transport_stream = self._under_tls = ErrorTrap(stream.transport_stream)
-        else:
-            self.kind = "tcp" if sock is not None and is_tcp(sock) else "stream"
 
     async def read_all(self, decoder: Decoder, pause: Pause | None) -> None:
         while True:
@@ -65,15 +61,7 @@ class StreamLink(Link):
             except Exception as error:
                 raise StreamError from error
 
-    def delivered(self) -> bool:
-        return self._tcp is not None and self._tcp.delivered(half_closed=False)
-
-    def silent_for(self) -> float:
-        return 0.0 if self._tcp is None else self._tcp.silent_for()
-
-    async def aclose(self, *, lost: bool) -> None:
-        if self._tcp is not None:
-            self._tcp.prepare_to_close(lost=lost)
+    async def _close(self) -> None:
         await close_now(self._stream)
 
 
@@ -143,11 +131,13 @@ def guard(stream: trio.abc.Stream, liveness: float) -> None:
 
 
 def open_link(stream: trio.abc.Stream) -> Link:
-    """Take over `stream`."""
-    if isinstance(stream, trio.SocketStream):
-        sock = stream.socket
-        if isinstance(sock, InlineSocket):
-            return SocketLink(sock, "tcp")
-        if is_kernel_socket(sock) and HAS_DIRECT_CALLS:
-            return KernelLink(KernelSocket(sock), "tcp" if is_tcp(sock) else "stream")
-    return StreamLink(stream)
+    """Take over `stream`, and use its socket directly where that is possible."""
+    if not isinstance(stream, trio.SocketStream):
+        return StreamLink(stream, "tls" if isinstance(stream, trio.SSLStream) else "stream")
+    sock = stream.socket
+    kind: Kind = "tcp" if is_tcp(sock) else "stream"
+    if isinstance(sock, InlineSocket):
+        return SocketLink(sock, kind)
+    if is_kernel_socket(sock) and HAS_DIRECT_CALLS:
+        return SocketLink(KernelSocket(sock), kind)
+    return StreamLink(stream, kind)

@@ -48,36 +48,36 @@ def spare_address_space() -> float:
 class Memory:
     """One mapping, with the descriptor by which a peer can map it too. Raises `OSError`."""
 
+    #: Set by `create` or `adopt`.
+    map: mmap.mmap
+
     def __init__(self) -> None:
         self.fd = -1
         self._views: list[memoryview] = []
-        self._maps: list[mmap.mmap] = []
         disown_in_children(self)
 
-    def create(self, size: int, *, peers_write: bool) -> mmap.mmap:
+    def create(self, size: int, *, peers_write: bool) -> None:
         self.fd = _memfd_create()(b"trio-collective", _CLOSE_ON_EXEC_AND_ALLOW_SEALING)
         if self.fd < 0:
             raise OSError(errno.ENOSYS, "memfd_create failed")
         os.ftruncate(self.fd, size)
-        self._maps.append(mmap.mmap(self.fd, size))
+        self.map = mmap.mmap(self.fd, size)
         seals = _NO_SHRINKING | _NO_GROWING | _NO_MORE_SEALS
         try:
             fcntl.fcntl(self.fd, _ADD_SEALS, seals if peers_write else seals | _NO_NEW_WRITERS)
         except OSError as error:  # F_SEAL_FUTURE_WRITE is new in Linux 5.1.
             raise OSError(error.errno, "this kernel cannot seal shared memory") from None
-        return self._maps[-1]
 
-    def adopt(self, fd: int, size: int, *, writable: bool) -> mmap.mmap:
+    def adopt(self, fd: int, size: int, *, writable: bool) -> None:
         """Map a peer's memory. If the peer could shrink it, a read here would be a SIGBUS."""
         if not fcntl.fcntl(fd, _GET_SEALS) & _NO_SHRINKING or os.fstat(fd).st_size != size:
             raise OSError(errno.EPROTO, "memory that is not sealed, or of another size")
         access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        self._maps.append(mmap.mmap(fd, size, access=access))
-        return self._maps[-1]
+        self.map = mmap.mmap(fd, size, access=access)
 
     def view(self, start: int, end: int, *, words: bool = False) -> memoryview:
         """A part of the mapping, until `close`."""
-        with memoryview(self._maps[-1]) as whole:
+        with memoryview(self.map) as whole:
             self._views.append(whole[start:end].cast("Q" if words else "B"))
         return self._views[-1]
 
@@ -90,9 +90,8 @@ class Memory:
         self.close_descriptor()
         while self._views:
             self._views.pop().release()
-        while self._maps:
-            # A traceback may hold a slice. The mapping then goes when that does.
-            with contextlib.suppress(BufferError):
-                self._maps.pop().close()
+        # It may never have been mapped. Or a traceback holds a slice, and the mapping goes with it.
+        with contextlib.suppress(KeyError, BufferError):
+            vars(self).pop("map").close()
 
     disown = close

@@ -27,7 +27,7 @@ import trio
 from ...wire.base import Decoder, Payload
 from ..base import Link, Pause
 from ..kernel import NO_SIGNAL, is_kernel_socket, try_option
-from ..sockets import KernelLink, KernelSocket
+from ..sockets import KernelSocket, SocketLink
 from ..streams import close_now, open_link, send_all, socket_under
 from .memory import Memory, spare_address_space
 from .ring import MEMORY_SIZE, RingLink
@@ -90,12 +90,10 @@ class _Stay(Exception):
 class MovingLink(Link):
     """Stands for a connection until `settle` has moved it, or has found that it cannot."""
 
-    kind = "tcp"
-
     def __init__(
         self, stream: trio.abc.Stream, shared: Neighbourhood, rank: int, peer: int
     ) -> None:
-        super().__init__()
+        super().__init__("tcp")
         self._stream, self._shared, self._rank, self._peer = stream, shared, rank, peer
         #: What the new link will own, and what only the move needs.
         self._kept, self._temporary = contextlib.ExitStack(), contextlib.ExitStack()
@@ -170,7 +168,7 @@ class MovingLink(Link):
         self._socket.connect(self._address())
         try:
             slots = self._shared.slots()
-            self._map = self._rings.create(MEMORY_SIZE, peers_write=True)
+            self._rings.create(MEMORY_SIZE, peers_write=True)
             fds = [self._rings.fd, slots.memory.fd]
         except OSError as error:
             fds, self._not_offered = [], str(error)
@@ -192,7 +190,7 @@ class MovingLink(Link):
             if len(fds) != 2:
                 raise OSError(errno.ENOTSUP, "that rank offered no memory, and its log says why")
             slots = self._shared.slots()
-            self._map = self._rings.adopt(fds[0], MEMORY_SIZE, writable=True)
+            self._rings.adopt(fds[0], MEMORY_SIZE, writable=True)
             self._use_rings(0, fds[1])
         except OSError as error:
             self._use_socket(str(error))
@@ -211,14 +209,14 @@ class MovingLink(Link):
 
     def _use_rings(self, side: int, their_slots: int) -> None:
         self._their_slots.adopt(their_slots, SLOTS * SLOT_SIZE, writable=False)
-        rings, slots = (self._rings, self._map), self._shared.slots()
-        self._link: Link = RingLink(self._socket, side, rings, slots, self._their_slots)
+        slots = self._shared.slots()
+        self._link: Link = RingLink(self._socket, side, self._rings, slots, self._their_slots)
 
     def _use_socket(self, reason: str) -> None:
         logger.debug("rank %d uses a Unix socket with rank %d: %s", self._rank, self._peer, reason)
         self._rings.close()
         try_option(self._socket, socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
-        self._link = KernelLink(self._socket, "unix socket")
+        self._link = SocketLink(self._socket, "unix socket")
 
     async def read_all(self, decoder: Decoder, pause: Pause | None) -> None:
         raise trio.BrokenResourceError
@@ -229,7 +227,7 @@ class MovingLink(Link):
     async def send_eof(self) -> None:
         raise trio.BrokenResourceError
 
-    async def aclose(self, *, lost: bool) -> None:
+    async def _close(self) -> None:
         await close_now(self._stream)
 
 

@@ -23,7 +23,6 @@ is used, and bytes are copied out before they are parsed.
 """
 
 import errno
-import mmap
 import socket
 import threading
 from collections.abc import Hashable
@@ -59,19 +58,12 @@ _STEP: Final = 2**17
 
 
 class RingLink(InlineLink):
-    kind, pollable = "shared memory", True
-
     def __init__(
-        self,
-        sock: KernelSocket,
-        side: int,
-        rings: tuple[Memory, mmap.mmap],
-        slots: Slots,
-        their_slots: Memory,
+        self, sock: KernelSocket, side: int, memory: Memory, slots: Slots, their_slots: Memory
     ) -> None:
-        super().__init__()
-        memory, self._map = rings
-        self._socket, self._memories = sock, (memory, their_slots)
+        """`memory` holds both rings, and `side` says which of the two this rank writes."""
+        super().__init__("shared memory", self._has_data, None)
+        self._socket, self._map, self._memories = sock, memory.map, (memory, their_slots)
         words = [memory.view(at, at + _WORDS_SIZE, words=True) for at in (0, _WORDS_SIZE)]
         starts = [2 * _WORDS_SIZE, 2 * _WORDS_SIZE + RING_SIZE]
         self._out, self._in = words[side], words[1 - side]
@@ -179,7 +171,7 @@ class RingLink(InlineLink):
 
     # Reading
 
-    def _readable(self) -> bool:
+    def _has_data(self) -> bool:
         return self._in[HEAD] != self.bytes_read
 
     async def _wait_readable(self) -> None:
@@ -247,7 +239,7 @@ class RingLink(InlineLink):
         decoder.advance(length)
         return position
 
-    async def aclose(self, *, lost: bool) -> None:
+    async def _close(self) -> None:
         self._hung_up, self._fast_until = True, 0
         for memory in self._memories:
             memory.close()

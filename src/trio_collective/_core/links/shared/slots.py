@@ -26,7 +26,7 @@ class Slots:
     def __init__(self) -> None:
         self.memory = Memory()
         try:
-            self._map = self.memory.create(SLOTS * SLOT_SIZE, peers_write=False)
+            self.memory.create(SLOTS * SLOT_SIZE, peers_write=False)
         except OSError:
             self.memory.close()
             raise
@@ -52,7 +52,7 @@ class Slots:
             # The lowest is the likeliest to be in cache.
             slot = self._readers.index(0)
             self._keys[slot] = None
-            self._map[slot * SLOT_SIZE : slot * SLOT_SIZE + len(piece)] = piece
+            self.memory.map[slot * SLOT_SIZE : slot * SLOT_SIZE + len(piece)] = piece
             self._keys[slot] = key
         else:
             return None
