@@ -4,9 +4,13 @@ import pytest
 import trio
 
 from trio_collective import PeerClosed
-from trio_collective._core.api.mesh import depart
 
 from ..transports import MiB, cause, pattern
+
+
+def depart(mesh):
+    """What opening with `departs` does, but for one rank of a running mesh."""
+    mesh._engine.session.departs = True
 
 
 def test_a_departing_rank_waits_for_nobody_and_loses_nothing(virtual):

@@ -75,8 +75,9 @@ class Blame:
         self._finder: int | None = None
 
     def on_notice(self, peer: Peer, notice: Failure) -> None:
-        refers_to_finder = notice.finder in self._peers or notice.finder == self._state.rank
-        if not (notice.causes or refers_to_finder) or len(notice.causes) > MAX_RANKS:
+        # A notice may leave the causes to their finder. If that is this rank, it has failed.
+        known_otherwise = notice.finder in self._peers or self._state.decided.is_set()
+        if not (notice.causes or known_otherwise) or len(notice.causes) > MAX_RANKS:
             raise WireError(f"a failure notice with no cause, or more than {MAX_RANKS}")
         peer.signed_off = True
         recent = notice.recent[-_CALLS_SHOWN:]

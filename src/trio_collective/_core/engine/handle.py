@@ -1,9 +1,7 @@
 """What the layers outside the core may ask of a mesh, beyond its public methods."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Protocol, TypeVar
-
-import trio
 
 from ..errors import Cause, CollectiveError
 from ..tag import MAIL_RECEIVE, MAIL_SEND, Tag
@@ -30,6 +28,7 @@ class MeshHandle:
     def __init__(self, mesh: _Mesh | Engine) -> None:
         self._engine = engine = mesh if isinstance(mesh, Engine) else mesh._engine
         self._state, self._waits, self._names = engine.state, engine.waits, engine.names
+        self.entered, self.places = engine.state.entered, engine.places
 
     # Waits
 
@@ -73,16 +72,8 @@ class MeshHandle:
     # For the tests' kit: see `hooks.Observed`
 
     @property
-    def entered(self) -> trio.Event:
-        return self._state.entered
-
-    @property
     def closed(self) -> bool:
         return self._state.closed
-
-    @property
-    def places(self) -> Mapping[int, tuple[str, int]]:
-        return self._names.places
 
     def describe(self) -> str:
         names = self._names

@@ -45,13 +45,6 @@ class NativeSession(Session):
         self._deadlocks = DeadlockFinder(state, peers, waits)
         #: Whether the peers have been told that the body has ended normally.
         self._finished = False
-        self._departing: set[int] = set()
-
-    def require(self, feature: str) -> None:
-        pass
-
-    def check_group_id(self, id: int | str) -> None:
-        pass
 
     def wrong_length(self, rank: int, call: Tag, expected: int, found: int) -> Cause:
         # The tags were equal, and they give the shape.
@@ -89,7 +82,6 @@ class NativeSession(Session):
                 self._on_finished(peer)
             case control.Departure():
                 self._on_finished(peer)
-                self._departing.add(peer.rank)
                 peer.signed_off = True
             case control.Goodbye():
                 if not peer.finished or not self._finished:
@@ -108,13 +100,13 @@ class NativeSession(Session):
         self._waits.wake_all()
 
     async def on_ended(self, peer: Peer, cause: PeerClosed | TransportError) -> None:
-        if peer.rank in self._departing:
-            await self._let_depart(peer)
-        elif not peer.signed_off:
+        if not peer.signed_off:
             await self.suspect(cause)
         elif (finder := self._blame.referred_to(peer)) is not None:
             await self._wait_for_notice(GRACE)
             await self.suspect(PeerClosed(finder))
+        elif not self._state.decided.is_set():
+            await self._let_depart(peer)
 
     async def _await_late_notice(self, cause: PeerClosed | TransportError) -> None:
         peer = self.peers.get(-1 if cause.rank is None else cause.rank)
@@ -123,6 +115,7 @@ class NativeSession(Session):
             await self._wait_for_notice(_NOTICE_WHILE_FORMING)
 
     async def _wait_for_notice(self, seconds: float) -> None:
+        # Usually it has come, and `two_round_trips` would look at every peer for nothing.
         if not self._state.decided.is_set():
             with trio.move_on_after(seconds + two_round_trips(self.peers.values())):
                 await self._state.decided.wait()
@@ -144,7 +137,6 @@ class NativeSession(Session):
         self.peers.tell_all(control.GiveUp())
 
     async def _agree_to_end(self) -> None:
-        """Wait for the others, and check that nothing is left."""
         peers = self.peers
         with self._waits.during(SimpleWait(_END, self._yet_to_end, self._waits.now(), quiet=False)):
             for channel in self._channels():

@@ -41,10 +41,6 @@ def without(
     return None if error is None or is_unwanted(error) else error
 
 
-def is_cancelled(error: BaseException) -> bool:
-    return isinstance(error, trio.Cancelled)
-
-
 def lone_error(error: BaseException) -> BaseException:
     """Unwrap groups that hold one error beside any cancellations, or only cancellations."""
     while isinstance(error, BaseExceptionGroup):

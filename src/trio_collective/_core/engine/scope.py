@@ -53,7 +53,7 @@ async def open_engine(
         departs: Whether a block that ends normally closes without waiting for the other ranks.
             They go on, and only a call that needs this rank fails.
     """
-    # Errors are held here, and raised outside the nursery, which would wrap them in a group.
+    # Errors are held here until the mesh has been wound down, and raised at the very end.
     raised: BaseException | None = None
     escaped: BaseException | None = None
     mesh = None
@@ -155,7 +155,7 @@ class _Running:
         try:
             await connect(engine)
         except BaseExceptionGroup as group:
-            # The nurseries in which connections are made are no business of the caller's.
+            # The caller should not see the groups of the nurseries in which connections are made.
             raise_unchanged(lone_error(group))
         await trio.lowlevel.checkpoint()
         if state.failure is not None:

@@ -3,7 +3,7 @@
 The two wires differ here. The native wire has control messages, and `NativeSession` uses them to
 begin and end together and to explain a failure. The Rust crate's wire has none, so in a
 `BareSession` a rank simply closes. `Session` has what they share, and its empty methods are the
-steps that only the native wire takes. Nothing else in the engine knows which wire is spoken.
+steps that only one wire takes. Nothing else in the engine knows which wire is spoken.
 """
 
 import logging
@@ -68,12 +68,11 @@ class Session(ABC):
 
     # What the wire can carry
 
-    @abstractmethod
-    def require(self, feature: str) -> None:
+    def require(self, feature: str) -> None:  # noqa: B027
         """Raise `ValueError` unless the wire has more than the Rust crate's calls."""
 
-    @abstractmethod
-    def check_group_id(self, id: int | str) -> None: ...
+    def check_group_id(self, id: int | str) -> None:  # noqa: B027
+        """Raise `InvalidGroup` if the wire cannot carry this id."""
 
     @abstractmethod
     def wrong_length(self, rank: int, call: Tag, expected: int, found: int) -> Cause:
@@ -87,8 +86,8 @@ class Session(ABC):
     def pause_for(self, peer: Peer) -> Pause | None:
         return None
 
-    @abstractmethod
-    def on_control(self, peer: Peer, message: Control) -> None: ...
+    def on_control(self, peer: Peer, message: Control) -> None:  # noqa: B027
+        """Act on a control message, in the receive task that read it."""
 
     def on_fault(self, cause: TransportError) -> None:
         self._state.fail(cause)
@@ -106,7 +105,7 @@ class Session(ABC):
             await blame_suspects(self._state, self.peers)
 
     async def _await_late_notice(self, cause: PeerClosed | TransportError) -> None:  # noqa: B027
-        pass
+        """Wait a little, if another rank may be about to say why this connection ended."""
 
     async def _let_depart(self, peer: Peer) -> None:
         """Go on without a rank that has finished and closed. Only a call that needs it fails."""
@@ -150,7 +149,7 @@ class Session(ABC):
         state.end()
 
     async def _agree_to_end(self) -> None:  # noqa: B027
-        pass
+        """Wait for the other ranks, and check that nothing is left over."""
 
     async def explain_failure(self) -> None:
         """Settle what the mesh has failed for, and find out what there is to know of that."""
@@ -175,10 +174,10 @@ class Session(ABC):
         self._state.explained.set()
 
     async def _ask_about_failure(self) -> None:  # noqa: B027
-        pass
+        """Complete the cause with what only other ranks know."""
 
     def announce_failure(self) -> None:  # noqa: B027
-        pass
+        """Tell every peer why the mesh has failed."""
 
     async def drain(self) -> None:
         """Stop sending, and go on reading until the peers have what this rank sent last.
@@ -240,9 +239,6 @@ class BareSession(Session):
         channel = peer.channel(b"")
         assert isinstance(channel, UncreditedChannel)
         return channel.wait_for_room
-
-    def on_control(self, peer: Peer, message: Control) -> None:
-        raise AssertionError("this wire's decoder finds no control messages")
 
     async def on_ended(self, peer: Peer, cause: PeerClosed | TransportError) -> None:
         if peer.read_to_end and type(cause) is PeerClosed and peer.decoder.between_frames:

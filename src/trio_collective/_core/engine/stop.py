@@ -12,7 +12,7 @@ from trio.lowlevel import enable_ki_protection
 
 from ..tag import STOP, Tag
 from .state import Phase, State
-from .waits import SimpleWait, Wait, Waits
+from .waits import SimpleWait, Waits
 
 
 class StopRequest:
@@ -21,7 +21,6 @@ class StopRequest:
     def __init__(self, state: State, waits: Waits, tell_peers: Callable[[], None]) -> None:
         self._state, self._waits, self._tell_peers = state, waits, tell_peers
         self._token = trio.lowlevel.current_trio_token()
-        self._sleepers: dict[Wait, None] = {}
         self.requested = self._known_to_all = False
 
     def request(self) -> None:
@@ -52,8 +51,7 @@ class StopRequest:
 
     def heard(self) -> None:
         self.requested = self._known_to_all = True
-        for wait in self._sleepers:
-            wait.wake()
+        self._waits.wake_all()
 
     @enable_ki_protection
     async def wait(self) -> None:
@@ -62,13 +60,9 @@ class StopRequest:
             await state.refuse()
         await trio.lowlevel.checkpoint_if_cancelled()
         wait = SimpleWait(Tag(STOP, 0, 0), list, self._waits.now(), quiet=True)
-        self._sleepers[wait] = None
-        try:
-            with self._waits.during(wait):
-                while not self.requested:
-                    await wait.sleep()
-                    if state.closed:
-                        await state.evict()
-        finally:
-            del self._sleepers[wait]
+        with self._waits.during(wait):
+            while not self.requested:
+                await wait.sleep()
+                if state.closed:
+                    await state.evict()
         await trio.lowlevel.cancel_shielded_checkpoint()

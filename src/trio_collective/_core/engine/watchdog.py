@@ -114,7 +114,8 @@ class Watchdog:
         peers = [peer for peer in self._session.peers.values() if peer.link.watchable]
         liveness = max(liveness, MIN_LIVENESS)
         period = min(1.0, liveness / _CHECKS)
-        while peers and not math.isinf(liveness) and await self._running_after(period):
+        while peers and not math.isinf(liveness):
+            await trio.sleep(period)
             for peer in peers:
                 if not peer.read_to_end and peer.link.silent_for() >= liveness - period:
                     await self._lose(peer)
@@ -138,18 +139,12 @@ class Watchdog:
                 silent_checks[peer.rank] += 1
                 if silent_checks[peer.rank] > _CHECKS:
                     await self._lose(peer)
-            if not await self._running_after(unresponsive / _CHECKS):
-                return
-
-    async def _running_after(self, seconds: float) -> bool:
-        """Sleep, and return whether the mesh has neither failed nor ended meanwhile."""
-        with trio.move_on_after(seconds):
-            await self._state.decided.wait()
-        return not self._state.decided.is_set()
+            await trio.sleep(unresponsive / _CHECKS)
 
     async def _lose(self, peer: Peer) -> None:
-        peer.lost = True
-        await self._session.suspect(PeerLost(peer.rank))
+        if not self._state.decided.is_set():
+            peer.lost = True
+            await self._session.suspect(PeerLost(peer.rank))
 
 
 def _is_on_tcp(peer: Peer) -> bool:
