@@ -1,5 +1,6 @@
 """The mesh for asyncio. It runs on a trio thread, so a busy event loop holds up no peer."""
 
+import asyncio
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -8,10 +9,18 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 from . import _core
 from ._codecs import Codec
 from ._core import Message, Settings
-from ._threads.awaiting import AsyncBlock, run_job, run_trio_call
-from ._threads.facade import BaseGroup, BaseMailbox, BaseMesh, T, take_parameters
+from ._threads.awaiting import AsyncBlock, run_job
+from ._threads.facade import (
+    BaseGroup,
+    BaseListener,
+    BaseMailbox,
+    BaseMesh,
+    T,
+    opener_with,
+    run_in_new_loop,
+    take_parameters,
+)
 from ._threads.jobs import Job
-from ._threads.listeners import BaseListener, TrioCall, opener_with
 
 __all__ = ["Group", "Listener", "Mailbox", "Mesh", "join_mesh", "open_mesh"]
 
@@ -138,7 +147,7 @@ class Listener(BaseListener):
     @classmethod
     async def bind(cls, host: str, port: int = 0) -> Self:
         """Listen on `host`, at `port` or at a free one. Raises `OSError` if that fails."""
-        return cls(await run_trio_call(TrioCall(_core.Listener.bind, host, port)))
+        return cls(await asyncio.to_thread(run_in_new_loop, _core.Listener.bind, host, port))
 
 
 def _joining(opener: Callable[_P, Any]) -> Callable[_P, AbstractAsyncContextManager[Mesh, None]]:
@@ -173,4 +182,6 @@ def open_mesh(
     Raises:
         CollectiveErrorGroup: if the mesh is not formed within `timeout` seconds, or fails.
     """
-    return AsyncBlock(opener_with(rank, listener, addresses, timeout, settings), Mesh)
+    return AsyncBlock(
+        opener_with(rank, listener, addresses, timeout=timeout, settings=settings), Mesh
+    )

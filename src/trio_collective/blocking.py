@@ -16,9 +16,17 @@ from ._checks import as_seconds
 from ._codecs import Codec
 from ._core import CollectiveErrorGroup, Message, Settings
 from ._threads import Driver
-from ._threads.facade import BaseGroup, BaseMailbox, BaseMesh, T, take_parameters
+from ._threads.facade import (
+    BaseGroup,
+    BaseListener,
+    BaseMailbox,
+    BaseMesh,
+    T,
+    opener_with,
+    run_in_new_loop,
+    take_parameters,
+)
 from ._threads.jobs import Job
-from ._threads.listeners import BaseListener, TrioCall, opener_with
 
 __all__ = ["Group", "Listener", "Mailbox", "Mesh", "join_mesh", "open_mesh"]
 
@@ -251,8 +259,7 @@ class Listener(BaseListener):
     @classmethod
     def bind(cls, host: str, port: int = 0) -> Self:
         """Listen on `host`, at `port` or at a free one. Raises `OSError` if that fails."""
-        inner: Any = TrioCall(_core.Listener.bind, host, port).run()
-        return cls(inner)
+        return cls(run_in_new_loop(_core.Listener.bind, host, port))
 
 
 def _joining(opener: Callable[_P, Any]) -> Callable[_P, Mesh]:
@@ -287,4 +294,6 @@ def open_mesh(
     Raises:
         CollectiveErrorGroup: if the mesh is not formed within `timeout` seconds.
     """
-    return Driver(opener_with(rank, listener, addresses, timeout, settings)).open(Mesh)
+    return Driver(opener_with(rank, listener, addresses, timeout=timeout, settings=settings)).open(
+        Mesh
+    )

@@ -8,6 +8,7 @@ import errno
 import gc
 import os
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -23,6 +24,7 @@ from trio_collective import (
     CollectiveErrorGroup,
     ConnectTimeout,
     Deadlock,
+    Desync,
     Listener,
     PeerFailed,
     Reduce,
@@ -94,14 +96,17 @@ def test_meshes_share_one_thread_which_ends_with_the_last_and_leaves_no_descript
     def ours():
         return [thread for thread in threading.enumerate() if thread.name == "trio-collective"]
 
-    descriptors = set(os.listdir("/dev/fd"))
+    def descriptors():
+        return set() if sys.platform == "win32" else set(os.listdir("/dev/fd"))
+
+    before = descriptors()
     first, second = (blocking.join_mesh(rank=0, size=1) for _ in range(2))
     first.close()
     assert len(ours()) == 1
     assert second.world.all_gather_object("still") == ["still"]
     second.close()
     assert ours() == []
-    assert set(os.listdir("/dev/fd")) <= descriptors
+    assert descriptors() <= before
 
 
 def test_meshes_may_open_and_close_on_many_threads_at_once():
@@ -122,6 +127,20 @@ def test_a_mesh_that_cannot_form_raises_and_closes_its_listener():
     again.close()
     with pytest.raises(trio.ClosedResourceError):
         blocking.open_mesh(0, again, [again.address])
+
+
+def test_closing_a_listener_that_a_mesh_has_taken_over_does_nothing():
+    first, second = (blocking.Listener.bind("127.0.0.1") for _ in range(2))
+    addresses = [first.address, second.address]
+
+    def join(rank, listener):
+        if rank == 1:
+            until(lambda: first._is_handed_over)
+            first.close()
+        with blocking.open_mesh(rank, listener, addresses) as mesh:
+            return mesh.world.all_reduce(1, Reduce.SUM)
+
+    assert in_threads(partial(join, 0, first), partial(join, 1, second)) == [2, 2]
 
 
 def test_a_thread_whose_event_loop_cannot_start_is_an_error_and_no_hang(monkeypatch):
@@ -200,8 +219,8 @@ def test_nothing_keeps_an_argument_once_its_call_has_ended(how):
                 except TypeError:
                     assert how == "refused"
             del array
-            mesh.statistics()
-            assert reference() is None
+            # On free-threaded Python, a thread frees what it made only when it next runs.
+            until(lambda: mesh.statistics() and reference() is None)
     finally:
         gc.enable()
 
@@ -278,7 +297,10 @@ def test_cancel_works_only_while_a_call_is_queued():
     def body(mesh):
         if mesh.rank == 1:
             mesh.wait_stop_requested()
-            return [mesh.world.all_gather(b""), mesh.world.all_gather(b"")]
+            first = mesh.world.all_gather(b"")
+            with pytest.raises(TypeError):
+                mesh.world.all_gather("a call that counts as the one that rank 0 cancelled")
+            return [first, mesh.world.all_gather(b"")]
         first, second, third = (mesh.submit(mesh.world.all_gather, p) for p in (b"1", b"2", b"3"))
         until_waiting(mesh)
         assert (first.cancel(), second.cancel()) == (False, True)
@@ -286,6 +308,100 @@ def test_cancel_works_only_while_a_call_is_queued():
         assert not concurrent.futures.wait([first, second, third], DEADLINE).not_done
 
     assert threads.run(2, body)[1] == [[b"1", b""], [b"3", b""]]
+
+
+def test_a_collective_that_one_member_cancels_is_a_desync_and_mixes_no_steps():
+    def body(mesh):
+        if mesh.rank == 1:
+            mesh.wait_stop_requested()
+        steps = [mesh.submit(mesh.world.all_gather_object, step) for step in range(3)]
+        if mesh.rank == 0:
+            assert steps.pop(1).cancel()
+            mesh.request_stop()
+        assert steps[0].result() == [0, 0]
+        assert isinstance(steps[1].exception(), CollectiveErrorGroup)
+
+    assert "skipped call 2" in str(cause(threads.outcomes(2, body)[0], Desync))
+
+
+@pytest.mark.parametrize("how", ["direct", "submitted"])
+@pytest.mark.parametrize("mistake", [(threading.Lock(),), (), (1, 2)], ids=["value", "few", "many"])
+@pytest.mark.parametrize("refusers", [{0}, {0, 1}], ids=["one member", "all members"])
+def test_a_refused_call_uses_up_its_place(how, mistake, refusers):
+    def body(mesh):
+        gather = mesh.world.all_gather_object
+        call = gather if how == "direct" else lambda *args: mesh.submit(gather, *args).result()
+        if mesh.rank in refusers:
+            with pytest.raises(TypeError):
+                call(*mistake)
+        else:
+            call("step 0")
+        return call("step 1")
+
+    outcomes = threads.outcomes(2, body)
+    if len(refusers) == 2:
+        assert outcomes == [["step 1"] * 2] * 2
+    else:
+        assert all(cause(outcome, Desync) for outcome in outcomes)
+
+
+@pytest.mark.parametrize("call", ["broadcast", "all_gather", "send"])
+def test_a_small_call_has_sent_its_frames_when_submit_returns(call, monkeypatch):
+    monkeypatch.setattr("trio_collective._threads.driver._SEND_WITHIN", DEADLINE)
+
+    def body(mesh):
+        box = mesh.mailbox("box")
+        function = getattr(box if call == "send" else mesh.world, call)
+        if mesh.rank == 1:
+            assert looked.wait(DEADLINE)
+            return box.receive() if call == "send" else function(b"")
+        mesh.submit(function, b"early", **{"to": 1} if call == "send" else {})
+        # Read on this thread, since a trip to the mesh's would give the call another chance.
+        sent = mesh._inner.statistics().peers[1].bytes_sent
+        looked.set()
+        return sent
+
+    looked = threading.Event()
+    assert threads.run(2, body)[0] >= len(b"early")
+
+
+def test_submit_waits_neither_for_a_peer_nor_for_long_for_a_codec():
+    may_encode = threading.Event()
+
+    class Slow:
+        decode = staticmethod(bytes)
+
+        def encode(self, value):
+            assert may_encode.wait(DEADLINE)
+            return value
+
+    with blocking.join_mesh(rank=0, size=1) as mesh:
+        box = mesh.mailbox("box", codec=Slow())
+        received = mesh.submit(box.receive, source=0)
+        assert not mesh.submit(box.send, b"late", to=0).done()
+        may_encode.set()
+        assert received.result().value == b"late"
+
+
+@pytest.mark.parametrize("sends", ["direct", "submitted, and then closing"])
+def test_the_work_for_submitted_receives_and_their_sends_grows_linearly(sends):
+    def lines_run(count):
+        def trace(*_):
+            lines[0] += 1
+            return trace
+
+        lines = [0]
+        with blocking.join_mesh(rank=0, size=1) as mesh:
+            box, idle = mesh.mailbox("box"), mesh.mailbox("idle")
+            mesh._driver.run_sync(sys.settrace, trace)
+            for _ in range(count):
+                mesh.submit(idle.receive, source=0)
+                mesh.submit(box.receive, source=0)
+            for n in range(count):
+                box.send(n, to=0) if sends == "direct" else mesh.submit(box.send, n, to=0)
+        return lines[0]
+
+    assert lines_run(800) < 1.5 * 8 * lines_run(100)
 
 
 def test_a_future_wakes_every_thread_that_waits_for_it_also_when_it_is_cancelled():

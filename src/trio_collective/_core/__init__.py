@@ -1,7 +1,7 @@
 """The core's only door: code outside `_core` imports these names, and no others."""
 
 from .api.arguments import as_name
-from .api.group import Group
+from .api.group import Group, skip_call
 from .api.mailbox import Mailbox, Message
 from .api.mesh import Mesh, on_stop_request
 from .api.objects import encode_value
@@ -96,6 +96,7 @@ __all__ = [
     "placement",
     "protected_context",
     "records",
+    "skip_call",
     "without",
     "wrap_streams",
 ]

@@ -21,11 +21,11 @@ from typing import Any, Final, Generic, NoReturn, TypeVar
 
 from .._core import CollectiveErrorGroup
 from . import gil
-from .block import Opener, Withdrawn
+from .block import Opener
 from .driver import Driver
 from .jobs import Job, Reply
-from .listeners import TrioCall
 from .timeouts import own_abandonment
+from .workers import Withdrawn
 
 MeshT = TypeVar("MeshT")
 
@@ -91,6 +91,7 @@ async def run_job(driver: Driver, job: Job) -> Any:
     # loop of calls that all complete would put one off for ever.
     await asyncio.sleep(0)
     requests, thread, block = task.cancelling(), driver.thread, driver.block
+    withdraw = block.workers.withdraw
     job.may_give_up, job.holds_open = True, False
     # A message that was put back is worth waiting for in place. A timeout that is shorter than
     # the trip to the trio thread would otherwise cancel every attempt to take it.
@@ -102,11 +103,11 @@ async def run_job(driver: Driver, job: Job) -> Any:
             thread.wake()
             if not block.ended:
                 paused.wait(deadline)
-            cancelled = await _wait_out(task, job, lambda _: thread.post(block.cancel, job))
+            cancelled = await _wait_out(task, job, lambda _: thread.post(withdraw, job))
         finally:
             gil.awaited.discard(job)
             gil.restore()
-        if cancelled is not None and not await _is_undone(task, driver, job):
+        if cancelled is not None and not _is_undone(job):
             _cancel_again(task, cancelled, requests)
             cancelled = None
     except BaseException as interrupt:
@@ -126,25 +127,9 @@ async def run_job(driver: Driver, job: Job) -> Any:
         job.error = job.cancelled_with = cancelled = None
 
 
-async def _is_undone(task: asyncio.Task[Any], driver: Driver, job: Job) -> bool:
-    if job.error is not None or job.put_back is None:
-        return isinstance(job.error, Withdrawn)
-    # It may have completed before the trio thread heard of the cancellation.
-    heard = Reply()
-    driver.thread.post(heard.settle)
-    await _wait_out(task, heard, lambda _: None)
-    return True
-
-
-async def run_trio_call(call: TrioCall) -> Any:
-    task = _current_task()
-    await asyncio.sleep(0)
-    requests = task.cancelling()
-    call.start()
-    if (cancelled := await _wait_out(task, call, lambda _: None)) is not None:
-        _cancel_again(task, cancelled, requests)
-    call.thread.join_if_idle()
-    return call.unwrap()
+def _is_undone(job: Job) -> bool:
+    # The trio thread puts a result back before it starts any job that is posted from now on.
+    return isinstance(job.error, Withdrawn) or (job.error is None and job.put_back is not None)
 
 
 class AsyncBlock(Generic[MeshT]):

@@ -9,7 +9,7 @@ retired. This is safe because no method touches trio once `ended` is set.
 """
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
 import trio
@@ -23,10 +23,6 @@ from .workers import Workers
 Opener = Callable[[], AbstractAsyncContextManager[Mesh]]
 
 
-class Withdrawn(Exception):
-    """How a cancelled job ends. It never reaches the user, who is given their own exception."""
-
-
 class Block:
     def __init__(self, opener: Opener, deadlines: tuple[type[BaseException], ...]) -> None:
         """`deadlines` are the body's counterparts of trio's `Cancelled` and `TooSlowError`."""
@@ -35,7 +31,7 @@ class Block:
         self.joined = Reply()
         self.begun = self.ended = self.forked = False
         self._mesh: Mesh | None = None
-        self._workers: Workers | None = None
+        self.workers = Workers(self.refusal)
         self._scope, self._body_ended = trio.CancelScope(), trio.Event()
         self._leaving = False
         #: What the body raised, if anything; and whether that stands for a cancelled call.
@@ -51,10 +47,10 @@ class Block:
         with self._scope:
             try:
                 async with self._opener() as mesh:
-                    self._mesh, self._workers = mesh, Workers(mesh, thread, self.refusal)
+                    self._mesh = mesh
                     # The engine raises a failure even if the body swallows its cancellation.
                     try:
-                        await self._workers.serve(lambda: self.joined.settle(mesh))
+                        await self.workers.serve(mesh, thread, self.joined)
                     except* trio.Cancelled:
                         pass
                     with trio.CancelScope(shield=True):
@@ -71,7 +67,7 @@ class Block:
 
     def conclude(self) -> None:
         """Called when `hold` has returned."""
-        self.ended, self._workers = True, None
+        self.ended = True
         if self._error_is_deadline and self._mesh is not None and self._error is not None:
             with contextlib.suppress(Exception):  # The error may be frozen.
                 self._error.add_note(str(own_abandonment(self._mesh)))
@@ -89,35 +85,9 @@ class Block:
 
     def disown(self) -> None:
         self.ended = self.forked = True
-        self._workers, self._watchers = None, []
+        self.workers, self._watchers = Workers(self.refusal), []
 
     # Jobs
-
-    def start(self, job: Job) -> None:
-        if self._workers is None:
-            job.settle(error=self.refusal())
-        else:
-            self._workers.start(job)
-
-    def is_busy(self, lane: Hashable) -> bool:
-        """Whether a new job would have to queue. Any thread may ask."""
-        workers = self._workers
-        return workers is not None and workers.is_busy(lane)
-
-    def time_out(self, job: Job) -> None:
-        if self._workers is not None:
-            self._workers.time_out(job)
-
-    def cancel(self, job: Job) -> None:
-        """End a job with `Withdrawn`. If it completes first, try to put its result back."""
-        job.unwanted = True
-        if self._workers is None:
-            if not job.done:
-                job.settle(error=Withdrawn())
-        elif job.done:
-            self._workers.put_back(job)
-        else:
-            self._workers.cancel(job, Withdrawn())
 
     def take_back(self, job: Job, interrupt: BaseException, caller: Reply | None = None) -> None:
         """Cancel a job whose caller must raise `interrupt`, and so can be given no result.
@@ -133,7 +103,7 @@ class Block:
             else:
                 reply.settle()
 
-        self.cancel(job)
+        self.workers.withdraw(job)
         if job.done:
             decide()
         else:
@@ -173,17 +143,16 @@ class Block:
             self._closers[reply] = error
         self._body_ended.set()
         if error is None:
-            if self._workers is not None:
-                self._workers.finish()
+            self.workers.finish()
         elif self._error is None:
             self._error = error
-            if self._mesh is None or self._workers is None or self._leaving:
+            if self._mesh is None or self._leaving:
                 self._scope.cancel()
             else:
                 # The peers then hear who stayed away, rather than that this rank lost patience.
                 abandoned = own_abandonment(self._mesh) is not None
                 self._error_is_deadline = abandoned and without(error, self._deadlines) is None
-                self._workers.stop()
+                self.workers.stop()
 
     def _late_outcome(self, error: BaseException | None) -> BaseException | None:
         """What the block raises for a caller that was not the one to end it."""

@@ -80,11 +80,8 @@ class Driver:
         return self.block.hold(self.thread)
 
     def _conclude(self) -> None:
-        exits.unregister(self)
+        exits.open_meshes.pop(self)
         self.block.conclude()
-
-    def disown(self) -> None:
-        self.block.disown()
 
     def submit(
         self,
@@ -104,8 +101,8 @@ class Driver:
     def submit_job(self, job: Job) -> Future:
         future = Future(job, self._callbacks, self.wait)
         try:
-            if on_trio_thread() or self.block.ended or self.block.is_busy(job.lane):
-                self.thread.post(self.block.start, job)
+            if on_trio_thread() or self.block.ended or self.block.workers.is_busy(job.lane):
+                self.thread.post(self.block.workers.start, job)
             else:
                 # Otherwise nothing would be sent until the caller next gave up the GIL.
                 self.wait(job, perf_counter() + _SEND_WITHIN, self.start(job, _TURNS_TO_SEND))
@@ -125,23 +122,16 @@ class Driver:
         """
         paused = Reply()
         job.listeners.append(paused.settle)
-        self.thread.posted.append((self.block.start, (job,)))
+        self.thread.posted.append((self.block.workers.start, (job,)))
         self.thread.posted.append((self.thread.settle_after_turns, (paused, turns)))
         return paused
 
     def on_failure(self, callback: Callable[[CollectiveErrorGroup], object]) -> None:
         """Call `callback` once, off the trio thread, if the mesh fails or has failed."""
-
-        def call_off_trio_thread(failure: CollectiveErrorGroup) -> None:
-            if on_trio_thread():
-                self._callbacks.run([functools.partial(callback, failure)])
-            else:
-                callback(failure)
-
-        if failure := failure_of(self.mesh):
-            call_off_trio_thread(failure)
+        if not on_trio_thread() and (failure := failure_of(self.mesh)):
+            callback(failure)
         else:
-            self.thread.post(self.block.watch, call_off_trio_thread)
+            self.thread.post(self.block.watch, functools.partial(self._callbacks.run, [callback]))
 
     def fail(self, error: BaseException) -> None:
         """End the block with `error`, without waiting."""
@@ -161,9 +151,9 @@ class Driver:
     def run_job(self, job: Job) -> Any:
         refuse_trio_thread()
         try:
-            self.thread.posted.append((self.block.start, (job,)))
+            self.thread.posted.append((self.block.workers.start, (job,)))
             if not self.wait(job, job.deadline, job):
-                self.thread.post(self.block.time_out, job)
+                self.thread.post(self.block.workers.time_out, job)
                 job.wait()
         except BaseException as interrupt:
             try:

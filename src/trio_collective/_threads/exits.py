@@ -12,36 +12,25 @@ import multiprocessing.util
 import os
 import sys
 import threading
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from .thread import forget_thread
 
+if TYPE_CHECKING:
+    from .driver import Driver
 
-class OpenMesh(Protocol):
-    #: Whether an exit that is not known to have failed is a normal end.
-    may_be_left_open: bool
-
-    def fail(self, error: BaseException) -> None: ...
-    def leave(self, error: BaseException | None) -> object: ...
-    def disown(self) -> None: ...
-
-
-_open: dict[OpenMesh, None] = {}
+open_meshes: dict["Driver", None] = {}
 #: The parent's meshes. They are kept, so that no finaliser touches what the parent still uses.
-_disowned: list[OpenMesh] = []
+_disowned: list["Driver"] = []
 _hooked_process: int | None = None
 
 
-def register(mesh: OpenMesh) -> None:
+def register(mesh: "Driver") -> None:
     global _hooked_process
-    _open[mesh] = None
+    open_meshes[mesh] = None
     if _hooked_process != os.getpid():
         _hooked_process = os.getpid()
         multiprocessing.util.Finalize(None, _end_child, exitpriority=0)
-
-
-def unregister(mesh: OpenMesh) -> None:
-    del _open[mesh]
 
 
 def _fatal_error() -> BaseException | None:
@@ -54,7 +43,7 @@ def _fatal_error() -> BaseException | None:
     return error if isinstance(error, BaseException) else None
 
 
-def _end(meshes: list[OpenMesh], error: BaseException | None) -> None:
+def _end(meshes: list["Driver"], error: BaseException | None) -> None:
     # A normal end could wait for ever, and would vouch for a body that may have died.
     unclosed = RuntimeError("the process exited without closing its mesh")
     errors = {m: unclosed if error is None and not m.may_be_left_open else error for m in meshes}
@@ -74,7 +63,9 @@ def _end_child() -> None:
         while others := _other_threads():
             others[0].join()
         # Any other mesh may yet be closed by one of the program's own exit hooks.
-        _end([mesh for mesh in list(_open) if mesh.may_be_left_open or awaits_children], error)
+        _end(
+            [mesh for mesh in list(open_meshes) if mesh.may_be_left_open or awaits_children], error
+        )
 
     # The process lives on until its other threads end, and they may be using a mesh.
     if _other_threads():
@@ -90,12 +81,12 @@ def _other_threads() -> list[threading.Thread]:
 
 def _after_fork() -> None:
     forget_thread()
-    for mesh in _open:
-        mesh.disown()
-    _disowned.extend(_open)
-    _open.clear()
+    for mesh in open_meshes:
+        mesh.block.disown()
+    _disowned.extend(open_meshes)
+    open_meshes.clear()
 
 
-atexit.register(lambda: _end(list(_open), _fatal_error()))
+atexit.register(lambda: _end(list(open_meshes), _fatal_error()))
 if sys.platform != "win32":  # Windows cannot fork.
     os.register_at_fork(after_in_child=_after_fork)

@@ -5,15 +5,29 @@ Each wraps the trio object of its name, as `_inner`.
 
 import functools
 import inspect
+import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+
+import trio
 
 from .._checks import as_int
 from .._codecs import Codec
-from .._core import CollectiveErrorGroup, Group, Mailbox, Mesh, MeshStatistics, Message
+from .._core import (
+    CollectiveErrorGroup,
+    Group,
+    Listener,
+    Mailbox,
+    Mesh,
+    MeshStatistics,
+    Message,
+    open_mesh,
+)
+from .block import Opener
 from .driver import Driver
-from .jobs import Job
+from .jobs import Job, Reply
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -34,31 +48,71 @@ def take_parameters(wrapper: Callable[..., Any], opener: Callable[..., Any]) -> 
     vars(wrapper)["__signature__"] = inspect.signature(opener).replace(return_annotation=result)
 
 
-class BaseGroup:
-    def __init__(self, mesh: "BaseMesh[Any]", inner: Group, lane: str = "") -> None:
-        self._mesh, self._inner, self._lane = mesh, inner, lane
-        self._on_lanes: dict[str, Self] = {}
+def _forwarded(original: Any) -> Any:
+    """A property of the trio class, with its docstring. Any thread may read these."""
+    return property(functools.wraps(original.fget)(lambda self: original.fget(self._inner)))
+
+
+class _Wrapper:
+    _inner: Any
 
     def __repr__(self) -> str:
         return repr(self._inner)
 
-    @property
-    def id(self) -> int | str:
-        return self._inner.id
 
-    @property
-    def ranks(self) -> tuple[int, ...]:
-        """The members' global ranks, in member order."""
-        return self._inner.ranks
+class BaseListener(_Wrapper):
+    """There is no trio thread yet, so it is bound and closed in event loops of its own."""
 
-    @property
-    def size(self) -> int:
-        return self._inner.size
+    def __init__(self, inner: Listener) -> None:
+        self._inner: Listener = inner
+        self._is_handed_over = False
 
-    @property
-    def index(self) -> int:
-        """This rank's position in `ranks`."""
-        return self._inner.index
+    port: int = _forwarded(Listener.port)
+    address: str = _forwarded(Listener.address)
+
+    def close(self) -> None:
+        """Stop listening. This does nothing the second time, or once `open_mesh` has taken over."""
+
+        async def close() -> None:
+            self._inner.close()
+
+        if not self._is_handed_over:
+            run_in_new_loop(close)
+
+
+def run_in_new_loop(function: Method, *args: object) -> Any:
+    """Like `trio.run`, but on a new thread, since the caller's may have an event loop already."""
+    reply = Reply()
+    thread = threading.Thread(target=reply.capture, args=(trio.run, function, *args), daemon=True)
+    thread.start()
+    thread.join()
+    return reply.unwrap()
+
+
+def opener_with(rank: int, listener: BaseListener, addresses: Any, **options: Any) -> Opener:
+    if not isinstance(listener, BaseListener):
+        raise TypeError(
+            f"listener must come from the `Listener.bind` of this open_mesh's own module, "
+            f"not {listener!r}"
+        )
+
+    def opener() -> AbstractAsyncContextManager[Mesh]:
+        listener._is_handed_over = True
+        return open_mesh(rank, listener._inner, addresses, **options)
+
+    return opener
+
+
+class BaseGroup(_Wrapper):
+    def __init__(self, mesh: "BaseMesh[Any]", inner: Group, lane: str = "") -> None:
+        self._inner: Group = inner
+        self._mesh, self._lane = mesh, lane
+        self._on_lanes: dict[str, Self] = {}
+
+    id: int | str = _forwarded(Group.id)
+    ranks: tuple[int, ...] = _forwarded(Group.ranks)
+    size: int = _forwarded(Group.size)
+    index: int = _forwarded(Group.index)
 
     def index_of(self, rank: int) -> int:
         """The member index of a global rank, as `root` takes it."""
@@ -76,7 +130,7 @@ class BaseGroup:
 
     def _job(self, method: Method, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Job:
         job = Job(method, (self._inner, *args), kwargs, self._lane)
-        job.exclusive = job.holds_open = True
+        job.is_collective = job.exclusive = job.holds_open = True
         return job
 
     def _tick_jobs(self, interval: float, label: int | str | None) -> Callable[[], Job]:
@@ -89,13 +143,11 @@ class BaseGroup:
         return lambda: self._job(ticks, (), {})
 
 
-class BaseMailbox:
+class BaseMailbox(_Wrapper):
     def __init__(self, mesh: "BaseMesh[Any]", inner: Mailbox, name: str) -> None:
-        self._mesh, self._inner, self._name = mesh, inner, name
+        self._inner: Mailbox = inner
+        self._mesh, self._name = mesh, name
         self._put_back = mesh._put_back.setdefault(name, {})
-
-    def __repr__(self) -> str:
-        return repr(self._inner)
 
     def _job(self, method: Method, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Job:
         if method is Mailbox.receive:
@@ -134,43 +186,27 @@ GroupT = TypeVar("GroupT", bound=BaseGroup)
 MailboxT = TypeVar("MailboxT", bound=BaseMailbox)
 
 
-class BaseMesh(Generic[GroupT]):
+class BaseMesh(_Wrapper, Generic[GroupT]):
     _group_type: ClassVar[Callable[..., Any]]
 
     def __init__(self, driver: Driver) -> None:
-        self._driver: Driver = driver
-        self._inner, self._mesh = driver.mesh, self
+        self._inner: Mesh = driver.mesh
+        self._driver, self._mesh = driver, self
         #: By mailbox and source: messages that were taken for a caller who had just given up.
         self._put_back: dict[str, dict[int, deque[Message]]] = {}
         #: The mailboxes that use the mesh's codec. Asking again needs no trip to the trio thread.
         self._plain_mailboxes: dict[str, Mailbox] = {}
         self._world: GroupT = self._group_type(self, self._inner.world)
 
-    def __repr__(self) -> str:
-        return repr(self._inner)
-
-    @property
-    def rank(self) -> int:
-        return self._inner.rank
-
-    @property
-    def size(self) -> int:
-        return self._inner.size
+    rank: int = _forwarded(Mesh.rank)
+    size: int = _forwarded(Mesh.size)
+    failure: CollectiveErrorGroup | None = _forwarded(Mesh.failure)
+    stop_requested: bool = _forwarded(Mesh.stop_requested)
 
     @property
     def world(self) -> GroupT:
         """Group 0, of all ranks."""
         return self._world
-
-    @property
-    def failure(self) -> CollectiveErrorGroup | None:
-        """Why the mesh failed, if it has."""
-        return self._inner.failure
-
-    @property
-    def stop_requested(self) -> bool:
-        """Whether this rank has requested a stop, or has heard that another has."""
-        return self._inner.stop_requested
 
     def group(self, id: int | str, ranks: Iterable[int], *, codec: Codec | None = None) -> GroupT:
         """The group `id` of these global ranks, in member order. It sends nothing.

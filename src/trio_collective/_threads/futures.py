@@ -27,11 +27,11 @@ class Callbacks:
     def __init__(self) -> None:
         self._running: set[Reply] = set()
 
-    def run(self, callbacks: list[Callable[[], object]]) -> None:
+    def run(self, callbacks: list[Callable[[Any], object]], argument: object) -> None:
         def call_each() -> None:
-            while callbacks:
+            for callback in callbacks:
                 try:
-                    callbacks.pop(0)()
+                    callback(argument)
                 except BaseException:
                     logger.exception("a callback raised")
 
@@ -68,9 +68,10 @@ class Future(concurrent.futures.Future[Any]):
         super().__init__()
         self._job: Job | None = job
         self._callback_threads, self._wait = callbacks, wait
-        self._deferred: list[Callable[[], object]] = []
+        self._deferred: list[Callable[[Any], object]] = []
         self._ended = Reply()
-        self._may_be_done = self._has_begun = False
+        self._may_be_done = False
+        self._is_wanted: bool | None = None
         job.begin = self._begin
         job.listeners.append(self._complete)
 
@@ -103,10 +104,9 @@ class Future(concurrent.futures.Future[Any]):
         return super().exception()
 
     def _begin(self) -> bool:
-        if not self._has_begun:
-            self._has_begun = True
-            return self.set_running_or_notify_cancel()
-        return not self.cancelled()
+        if self._is_wanted is None:
+            self._is_wanted = self.set_running_or_notify_cancel()
+        return self._is_wanted
 
     def _complete(self) -> None:
         job, self._job = self._job, None
@@ -121,7 +121,7 @@ class Future(concurrent.futures.Future[Any]):
             self.set_exception(job.error)
         self._ended.settle()
         if self._deferred:
-            self._callback_threads.run(self._deferred)
+            self._callback_threads.run(self._deferred, self)
 
 
 def ends_within(future: Future, seconds: float | None) -> bool:
@@ -135,6 +135,6 @@ def ends_within(future: Future, seconds: float | None) -> bool:
 
 def _call_or_defer(callback: Callable[[Future], object], future: Any) -> None:
     if on_trio_thread() and not future._ended.done:
-        future._deferred.append(functools.partial(callback, future))
+        future._deferred.append(callback)
     else:
         callback(future)

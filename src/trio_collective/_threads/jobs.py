@@ -70,6 +70,8 @@ class Job(Reply):
     deadline = math.inf
     #: Whether its caller may give up and go on, so that it is in no deadlock until it has begun.
     may_give_up = False
+    #: Whether it is a method of the group that is its first argument.
+    is_collective = False
     #: Whether a second such job on the lane is a mistake, because their order is left to chance.
     exclusive = False
     #: Whether closing the mesh waits for it, rather than cancels it.
@@ -81,8 +83,6 @@ class Job(Reply):
     result_is_ready = False
     #: Called when its turn comes, and returns whether it is still wanted.
     begin: Callable[[], bool] | None = None
-    #: Uses up a collective's place in its group's order, without making the call.
-    skip: Callable[[], object] | None = None
 
     #: The scope in which it runs, once it does.
     scope: trio.CancelScope | None = None

@@ -180,7 +180,8 @@ class TrioThread(trio.abc.Clock, trio.abc.Instrument):
 
     def after_io_wait(self, timeout: float) -> None:
         """A turn of the event loop begins."""
-        gil.note_turn(was_woken=self._asleep and perf_counter() < self._sleep_ends)
+        was_woken = self._asleep and (bool(self.posted) or perf_counter() < self._sleep_ends)
+        gil.note_turn(was_woken=was_woken)
         self._asleep = False
         self._turn += 1
         if self._awaiting_turn:

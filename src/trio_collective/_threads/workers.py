@@ -10,15 +10,15 @@ No step looks at all the jobs, so that a program may keep any number of them wai
 import contextvars
 import math
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from time import perf_counter
 from typing import Final
 
 import trio
 
-from .._core import Mesh
+from .._core import Mesh, skip_call
 from . import gil
-from .jobs import Job
+from .jobs import Job, Reply
 from .thread import TrioThread
 from .timeouts import name_absent_ranks, timeout_error
 
@@ -28,11 +28,14 @@ _SOME_DAY: Final = 1e12
 Queue = OrderedDict[Job, None]
 
 
+class Withdrawn(Exception):
+    """How a cancelled job ends. It never reaches the user, who is given their own exception."""
+
+
 class Workers:
-    def __init__(
-        self, mesh: Mesh, thread: TrioThread, refusal: Callable[[], BaseException]
-    ) -> None:
-        self._mesh, self._thread, self._refusal = mesh, thread, refusal
+    def __init__(self, refusal: Callable[[], BaseException]) -> None:
+        """Jobs end with the error that `refusal` makes, except while `serve` runs."""
+        self._refusal = refusal
         self._queues: dict[Hashable, Queue] = {}
         self._without_worker: deque[Queue] = deque()
         #: Each lane's latest exclusive job, until that ends.
@@ -41,18 +44,19 @@ class Workers:
         self._holding_open = 0
         self._idle = trio.lowlevel.ParkingLot()
         self._nursery: trio.Nursery | None = None
-        self._context = contextvars.copy_context()
         self._finishing = False
         #: Whether a worker is awake, and will take the next queue without being told.
         self._lingering = False
 
-    async def serve(self, started: Callable[[], object]) -> None:
+    async def serve(self, mesh: Mesh, thread: TrioThread, joined: Reply) -> None:
         """Run jobs until `finish` or `stop` takes effect, or the mesh fails."""
+        self._mesh, self._thread, self._context = mesh, thread, contextvars.copy_context()
         try:
             async with trio.open_nursery() as self._nursery:
                 try:
-                    started()
-                    await trio.sleep_forever()
+                    joined.settle(mesh)
+                    if not self._finishing:
+                        await trio.sleep_forever()
                 finally:
                     self._nursery = None
         finally:
@@ -79,23 +83,32 @@ class Workers:
                 self._context.run(self._add_worker, self._nursery)
         queue[job] = None
 
-    def cancel(self, job: Job, error: BaseException) -> None:
+    def _cancel(self, job: Job, error: BaseException) -> None:
         """End a job with `error` as soon as possible. It may still complete first."""
-        if job.done or job.cancelled_with is not None:
+        if job.cancelled_with is not None:
             return
         job.cancelled_with = error
         queue = self._queues.get(job.lane, ())
-        if job.scope is not None:
-            job.scope.cancel()
-        elif job not in queue:
+        if job not in queue:
             job.settle(error=error)  # Its caller was interrupted before it could post the job.
+        elif job.scope is not None:
+            job.scope.cancel()
         elif job is not next(iter(queue)):
             self._end(job, None, error)
 
     def time_out(self, job: Job) -> None:
-        self.cancel(job, timeout_error(self._mesh, job))
+        if not job.done:
+            self._cancel(job, timeout_error(self._mesh, job))
 
-    def put_back(self, job: Job) -> None:
+    def withdraw(self, job: Job) -> None:
+        """End a job with `Withdrawn`. If it completes first, put its result back if that can be."""
+        job.unwanted = True
+        if job.done:
+            self._put_back(job)
+        else:
+            self._cancel(job, Withdrawn())
+
+    def _put_back(self, job: Job) -> None:
         """Keep an unwanted job's message, and restart the receives that are waiting without it."""
         if job.put_back is None or job.value is None:
             return
@@ -150,14 +163,13 @@ class Workers:
             self.time_out(job)
         value, error = None, job.cancelled_with
         if job.begin is not None and not job.begin():
-            if job.skip is not None:
-                job.skip()
+            _use_up_place(job)
         elif error is None:
             job.scope, deadline = scope, _SOME_DAY if job.may_give_up else math.inf
             if scope.deadline != deadline:
                 scope.deadline = deadline
             try:
-                value = await job.function(*job.args, **job.kwargs)
+                value = await _call(job)
             except BaseException as raised:
                 if _is_cancellation(raised):
                     raise
@@ -180,13 +192,27 @@ class Workers:
         self._holding_open -= job.holds_open
         job.settle(value, error)
         if job.unwanted:
-            self.put_back(job)
+            self._put_back(job)
         if self._finishing:
             self.finish()
 
     def is_busy(self, lane: Hashable) -> bool:
         """Whether a new job would have to queue. Any thread may ask."""
         return lane in self._queues
+
+
+def _call(job: Job) -> Awaitable[object]:
+    try:
+        return job.function(*job.args, **job.kwargs)
+    except TypeError:
+        _use_up_place(job)  # The arguments do not fit, so the method itself cannot count the call.
+        raise
+
+
+def _use_up_place(job: Job) -> None:
+    """Otherwise this member's next collective would meet the one that the others are making."""
+    if job.is_collective:
+        skip_call(job.args[0], job.name, job.kwargs.get("label"))
 
 
 def _is_cancellation(error: BaseException) -> bool:
