@@ -39,6 +39,14 @@ class Host:
         lines = [f"{address} {name}\n" for name, address in addresses.items()]
         (ETC / self.namespace / "hosts").write_text("127.0.0.1 localhost\n" + "".join(lines))
 
+    def connect_directly(self, other, interface, addresses):
+        """Add a second network: a cable to `other`, whose two ends get these addresses."""
+        far_end = ["peer", "name", interface, "netns", other.namespace]
+        ip("-n", self.namespace, "link", "add", interface, "type", "veth", *far_end)
+        for host, address in zip((self, other), addresses, strict=True):
+            ip("-n", host.namespace, "address", "add", address, "dev", interface)
+            ip("-n", host.namespace, "link", "set", interface, "up")
+
     def unplug(self):
         """Drop this host's packets at the switch. Its own interface stays up, unaware."""
         ip("-n", self.switch, "link", "set", self.name, "nomaster")

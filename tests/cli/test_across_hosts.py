@@ -103,6 +103,17 @@ def test_a_rank_that_binds_loopback_is_named_at_once(hosts):
     assert all("on rank 1, pass bind=" in each for each in told), told
 
 
+def test_the_interface_variable_moves_every_link_to_that_network(hosts):
+    hosts[0].connect_directly(hosts[1], "fast0", ["198.51.100.1/24", "198.51.100.2/24"])
+    variables = {"TRIO_COLLECTIVE_INTERFACE": "fast0", "TRIO_COLLECTIVE_SHARED_MEMORY": "0"}
+    placement = [hosts[0], hosts[1], hosts[0]]
+    with ranks_on(placement, python(STAY.format(options="")), **variables) as processes:
+        assert [read_lines(process, 1) for process in processes] == [["tcp tcp"]] * 3
+        listing = complete(hosts[1].command("ss", "-Htn", "state", "established")).stdout
+    peers = [line.split()[-1].partition(":")[0] for line in listing.splitlines()]
+    assert peers == ["198.51.100.1"] * 2
+
+
 @pytest.fixture
 def tls(tmp_path):
     """The variables for mutual TLS, with no secret beside it."""
