@@ -7,6 +7,9 @@ import sys
 from datetime import timedelta
 from typing import Any
 
+#: What a caller may pass for a length of time. A number is in seconds.
+Duration = float | timedelta
+
 
 def as_int(value: Any, what: str) -> int:
     """`value` as a plain int. Raises `TypeError`."""

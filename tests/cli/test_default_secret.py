@@ -75,7 +75,8 @@ MEMBER = """
 
     async def in_a_team():
         state, timeout = ("payroll", 90) if number == 0 else (None, 90 if user == "0" else 3)
-        async with join_team(addresses[number], addresses[:1], state=state, timeout=timeout) as team:
+        own, voters = addresses[number], addresses[:1]
+        async with join_team(own, voters, state=state, timeout=timeout) as team:
             async for generation in team:
                 async with generation as mesh:
                     print("got", team.state, flush=True)

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import trio
 
-from .._checks import as_int, as_seconds
+from .._checks import Duration, as_int, as_seconds
 from .api.arguments import as_name
 from .api.mesh import Mesh
 from .api.objects import check_trust
@@ -47,20 +47,26 @@ async def open_mesh(
     listener: Listener,
     addresses: Sequence[str],
     *,
-    timeout: float = 300,
+    timeout: Duration = 300,
     settings: Settings | None = None,
 ) -> AsyncIterator[Mesh]:
-    """Connect to the ranks at `addresses`, which has one `host:port` a rank, in rank order.
+    """Open a mesh among ranks that have exchanged their addresses.
 
-    `listener` is this rank's, and is closed whatever happens. Entering waits until every rank
-    is connected to every other, for at most `timeout` seconds; leaving waits for every rank's
-    block to end.
+    This is an async context manager that gives a `Mesh`. Entering, leaving and cancellation are as
+    for `join_mesh`.
+
+    Args:
+        rank: This process's rank.
+        listener: This rank's `Listener`. The mesh takes it over, and closes it whatever happens.
+        addresses: One ``host:port`` for each rank, in rank order.
+        timeout: The seconds that the mesh may take to form. It limits nothing after that.
+        settings: How the mesh behaves.
 
     Raises:
-        TypeError, ValueError: naming the argument, variable or TLS file that is wrong.
-        OSError: if a TLS file cannot be read.
-        trio.ClosedResourceError: if `listener` is closed, or another mesh has it.
-        CollectiveErrorGroup: if the mesh cannot be formed, or fails.
+        TypeError, ValueError: If an argument, a variable or a TLS file is wrong.
+        OSError: If a TLS file cannot be read, or no secret is set and no key file can be kept.
+        trio.ClosedResourceError: If the listener is closed, or another mesh has taken it.
+        CollectiveErrorGroup: If the mesh cannot be formed, or fails.
     """
     require_trio("open_mesh")
     if not isinstance(listener, Listener):
@@ -112,26 +118,39 @@ async def join_mesh(
     bind: str | None = None,
     advertise: str | None = None,
     store: Store | None = None,
-    timeout: float = 300,
+    timeout: Duration = 300,
     settings: Settings | None = None,
 ) -> AsyncIterator[Mesh]:
-    """Meet the other ranks at `rendezvous`, a `host:port` that rank 0 serves, and connect.
+    """Meet the other ranks, and open a mesh with them.
 
-    What is left out comes from the launcher's environment. Ranks may start in any order, and
-    may join again after a failure. `name` tells apart two meshes of one job.
+    This is an async context manager that gives a `Mesh`. Ranks may start in any order. Entering
+    waits until every rank is connected to every other, and leaving waits until every rank's block
+    has ended. Whatever the arguments leave out comes from the launcher.
 
-    With a `store`, a `torch.distributed.Store` that every rank shares, no address is needed.
+    Entering may be cancelled at any point, and leaves no socket behind. Ranks that were already
+    connected to this one then get `PeerClosed`, and the others go on waiting for it.
 
-    Each rank listens on the interface by which it reached the rendezvous, and advertises that.
-    `bind` and `advertise`, each `host` or `host:port`, override the two. `bind` may also be
-    `host:5000-5010`, for the first free port of a range.
+    Args:
+        rendezvous: The ``host:port`` at which the ranks meet. Rank 0 listens there.
+        rank: This process's rank.
+        size: The number of ranks.
+        name: Tells apart two meshes of one job. Only ranks with the same name meet.
+        bind: Where this rank listens: ``host``, ``host:port``, or ``host:5000-5010`` for the first
+            free port of a range. The default is a free port on the interface that
+            ``TRIO_COLLECTIVE_INTERFACE`` names, or else the one that leads to the rendezvous.
+        advertise: The ``host`` or ``host:port`` that other ranks dial, if that is not where this
+            rank listens.
+        store: A ``torch.distributed.Store`` that all ranks share, to meet through in place of a
+            rendezvous.
+        timeout: The seconds that the mesh may take to form. It limits nothing after that.
+        settings: How the mesh behaves.
 
     Raises:
-        TypeError, ValueError: naming the argument, variable or TLS file that is wrong; or if
-            neither the arguments nor a launcher give the rank, size and address.
-        OSError: if a TLS file cannot be read.
-        ImportError: under torchrun, if torch cannot be imported.
-        CollectiveErrorGroup: if the mesh is not formed within `timeout` seconds, or fails.
+        TypeError, ValueError: If an argument, a variable or a TLS file is wrong, or if neither the
+            arguments nor a launcher give the rank, the size and a place to meet.
+        OSError: If a TLS file cannot be read, or no secret is set and no key file can be kept.
+        ImportError: Under torchrun, if torch cannot be imported.
+        CollectiveErrorGroup: If the mesh cannot be formed, or fails.
     """
     require_trio("join_mesh")
     if store is not None:
@@ -183,11 +202,23 @@ def _joining(request: JoinRequest, credentials: Credentials, timeout: float) -> 
 async def wrap_streams(
     rank: int, streams: Mapping[int, trio.abc.Stream], *, settings: Settings | None = None
 ) -> AsyncIterator[Mesh]:
-    """Make a mesh of connected streams, one for each other rank, which it takes over and closes.
+    """Open a mesh over streams that are already connected.
+
+    This is an async context manager that gives a `Mesh`. Entering, leaving and cancellation are as
+    for `join_mesh`, but there is no timeout: use a cancel scope. The mesh stays on these streams,
+    and never moves to shared memory.
+
+    You chose who is at the other ends, so a secret is proved only if ``Settings.secret`` or your
+    own ``TRIO_COLLECTIVE_SECRET`` gives one.
+
+    Args:
+        rank: This process's rank.
+        streams: A `trio.abc.Stream` to each other rank. The mesh takes them over and closes them.
+        settings: How the mesh behaves. ``tls`` is refused: wrap the streams yourself.
 
     Raises:
-        TypeError, ValueError: naming the argument that is wrong.
-        CollectiveErrorGroup: if the mesh cannot be formed, or fails.
+        TypeError, ValueError: If an argument is wrong.
+        CollectiveErrorGroup: If the mesh cannot be formed, or fails.
     """
     require_trio("wrap_streams")
     if not isinstance(streams, Mapping):

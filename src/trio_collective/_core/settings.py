@@ -3,21 +3,21 @@
 import enum
 import math
 import os
-from collections.abc import Callable
-from typing import Final
 
 import attrs
 
-from .._checks import as_int, as_seconds
+from .._checks import Duration, as_int, as_seconds
 from .._codecs import Codec, Pickle
 
 
 class Wire(enum.Enum):
     """The format that ranks speak."""
 
-    #: This library's own, which keeps every promise.
+    #: This library's own format, which keeps every promise.
     NATIVE = "native"
-    #: The Rust crate's, for meshes that have Rust ranks. It gives that crate's guarantees.
+    #: The Rust crate's format, for meshes that have Rust ranks. It has fewer calls and only that
+    #: crate's guarantees. It is not authenticated, and refuses the settings ``secret``, ``tls``
+    #: and ``unresponsive``.
     TS_COLLECTIVE = "ts_collective"
 
 
@@ -47,26 +47,30 @@ def _as_byte_count(value: object, what: str) -> int:
     return count
 
 
-#: What makes a plain int or float of each numeric setting.
-_NUMBERS: Final[dict[str, Callable[[object, str], float]]] = {
-    "max_payload": _as_byte_count,
-    "window": _as_byte_count,
-    "liveness": as_seconds,
-    "unresponsive": as_seconds,
-    "stall_warning": as_seconds,
-}
+# attrs takes the type of each argument from its converter, which must be a named function.
+def _liveness(value: Duration) -> float:
+    return as_seconds(value, "liveness")
+
+
+def _unresponsive(value: Duration) -> float:
+    return as_seconds(value, "unresponsive")
+
+
+def _stall_warning(value: Duration) -> float:
+    return as_seconds(value, "stall_warning")
 
 
 @attrs.frozen
 class TLS:
-    """The paths of three PEM files, for mutual TLS. They are read each time that a mesh is opened.
+    """The paths of three PEM files, for mutual TLS.
 
-    Whoever has a certificate that the authority signed is a member: host names are not checked.
-    So use an authority that signs nothing else.
+    The files are read each time that a mesh is opened. Whoever has a certificate that the
+    authority signed is a member, since neither host names nor revocation are checked. So use an
+    authority that signs nothing else.
 
     Raises:
-        TypeError: if an argument is no path.
-        ValueError: if one is empty, or is PEM text in place of a path.
+        TypeError: If an argument is no path.
+        ValueError: If one is empty, or is PEM text in place of a path.
     """
 
     #: This rank's certificate, followed by any intermediate ones.
@@ -88,35 +92,43 @@ class TLS:
 
 @attrs.frozen(kw_only=True)
 class Settings:
-    """How a mesh behaves. All ranks need the same `wire`, `codec` and `secret`.
+    """How a mesh behaves. The object is frozen, and takes only keyword arguments.
+
+    All ranks need the same ``wire``, ``codec`` and ``secret``, and either all use ``tls`` or none
+    does. A time may be given in seconds, as a `datetime.timedelta`, or as `math.inf` for never.
 
     Raises:
-        TypeError, ValueError: naming the setting that is wrong.
+        TypeError, ValueError: If a setting is wrong. The message names it.
     """
 
+    #: The format that ranks speak.
     wire: Wire = Wire.NATIVE
-    #: Encodes the values of `_object` calls and mailboxes.
+    #: Encodes the values of the ``_object`` calls and of mailboxes.
     codec: Codec = attrs.field(factory=Pickle)
-    #: Ranks prove to each other that they know this. It authenticates; it does not encrypt.
+    #: What ranks prove to each other that they know. It authenticates, and does not encrypt. White
+    #: space around it is ignored. The default is ``TRIO_COLLECTIVE_SECRET``, or else, unless there
+    #: is TLS, the user's key in ``~/.trio-collective/secret``.
     secret: str | bytes | None = attrs.field(default=None, repr=False)
-    #: Mutual TLS on every TCP connection. Either all ranks use it, or none.
+    #: Mutual TLS on every TCP connection. The default comes from ``TRIO_COLLECTIVE_TLS_*``.
     tls: TLS | None = None
     #: The longest payload, in bytes, that this rank sends or accepts.
     max_payload: int = 4 * 2**30
-    #: A peer's send waits while more bytes than this are unconsumed here, per lane or mailbox.
+    #: A peer's send waits while more bytes than this are unconsumed here, on that lane or mailbox.
     window: int = 64 * 2**20
-    #: Seconds after which an unreachable host is `PeerLost`. May be infinite.
-    liveness: float = 30.0
-    #: Seconds after which a peer whose event loop has not answered is `PeerLost`.
-    unresponsive: float = math.inf
-    #: Whether to use shared memory with the ranks of this host that allow it too.
+    #: Seconds after which an unreachable host is `PeerLost`.
+    liveness: float = attrs.field(default=30.0, converter=_liveness)
+    #: Seconds after which a peer whose event loop has not answered is `PeerLost`, whether or not
+    #: a call waits for it.
+    unresponsive: float = attrs.field(default=math.inf, converter=_unresponsive)
+    #: Whether to use shared memory with the ranks of this host that allow it too. A pair that
+    #: cannot have it stays on its connection.
     shared_memory: bool = True
-    #: Seconds after which a waiting call is logged. May be infinite.
-    stall_warning: float = 60.0
+    #: Seconds after which a waiting call, or a slow start, is logged.
+    stall_warning: float = attrs.field(default=60.0, converter=_stall_warning)
 
     def __attrs_post_init__(self) -> None:
-        for name, convert in _NUMBERS.items():
-            object.__setattr__(self, name, convert(getattr(self, name), name))
+        for name in ("max_payload", "window"):
+            object.__setattr__(self, name, _as_byte_count(getattr(self, name), name))
         if not isinstance(self.wire, Wire):
             raise TypeError(f"wire must be Wire.NATIVE or Wire.TS_COLLECTIVE, not {self.wire!r}")
         check_codec(self.codec)

@@ -180,16 +180,11 @@ def test_running_out_of_descriptors_names_the_limit(way, spare):
 
 
 @both_ways
-@pytest.mark.parametrize("lacking", ["Python", "the kernel"])
-async def test_no_socket_option_is_needed_to_connect(way, lacking, monkeypatch):
+async def test_no_socket_option_is_needed_to_connect(way, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOPROTOOPT, "Protocol not available")
 
-    if lacking == "Python":
-        for name in ("SO_REUSEADDR", "IPPROTO_IPV6", "IPV6_V6ONLY"):
-            monkeypatch.delattr(socket, name)
-    else:
-        monkeypatch.setattr(socket.socket, "setsockopt", refuse)
+    monkeypatch.setattr(socket.socket, "setsockopt", refuse)
     if way == "open_mesh":
         await assert_forms(await openings(way, "127.0.0.1:0", 3))
     else:

@@ -11,7 +11,7 @@ import pytest
 import trio
 
 from trio_collective import ConnectTimeout, HandshakeError, Pickle, Settings, Wire, join_mesh
-from trio_collective._core.connect import credentials
+from trio_collective._core.connect import credentials, joining
 from trio_collective._core.connect.stores import Invitation
 from trio_collective._core.connect.variables import environment
 from trio_collective._core.opening import join_process_group
@@ -19,6 +19,7 @@ from trio_collective._core.opening import join_process_group
 from .support import (
     DictStore,
     assert_formed,
+    forward,
     ip,
     listening_on,
     member,
@@ -26,6 +27,7 @@ from .support import (
     on_one_host,
     run_hosts,
     seeds,
+    this_host,
 )
 
 
@@ -64,12 +66,33 @@ async def test_a_stranger_that_reads_the_store_is_turned_away():
     store, own_key = DictStore(), {"TRIO_COLLECTIVE_SECRET": "the stranger's"}
     *results, stranger = await run_hosts(
         member(by_store, 0, 2, store=store),
-        member(by_store, 1, 2, store=store, after=2),
+        member(by_store, 1, 2, store=store, after=15),
         member(by_store, 1, 2, store=store, variables=own_key),
     )
     assert_formed(results)
     assert "has a different secret" in str(stranger.cause(HandshakeError))
     assert [Invitation.decode(value).secret for value in store.values()] == [""]
+
+
+@seeds(1)
+async def test_an_address_that_someone_else_wrote_to_the_store_gets_no_usable_proof():
+    store = DictStore()
+
+    async def in_between():
+        await trio.sleep(1)
+        [(key, value)] = store.items()
+        real = Invitation.decode(value)
+        store.set(key, attrs.evolve(real, address=f"{ip(2)}:5000").encode())
+        with trio.move_on_after(20):
+            await forward(5000, (real.address.host, real.address.port))
+
+    leader, follower, _ = await run_hosts(
+        member(by_store, 0, 2, store=store, timeout=20),
+        member(by_store, 1, 2, store=store, after=2),
+        in_between,
+    )
+    assert "was turned away" in str(leader.cause(ConnectTimeout))
+    assert f"at {ip(2)}:5000 has a different secret" in str(follower.cause(HandshakeError))
 
 
 @seeds(1)
@@ -96,6 +119,16 @@ async def test_a_process_group_goes_by_gloos_interface_and_by_global_ranks():
     assert "which rank 11 cannot reach from rank1: on rank 10, set GLOO_SOCKET_IFNAME" in text
 
 
+@pytest.fixture
+def routes(monkeypatch):
+    """The fake network has no UDP, with which a rank asks the kernel for a route."""
+
+    async def route_to(family, target):
+        return "127.0.0.1" if target[0] == "127.0.0.1" else this_host().ip
+
+    monkeypatch.setattr(joining, "route_to", route_to)
+
+
 class TcpStore:
     """One rank's client of a store, which it knows by `host`."""
 
@@ -106,7 +139,7 @@ class TcpStore:
 
 @pytest.mark.parametrize("near", [[0], [0, 1], [1], [0, 2]], ids=str)
 @seeds(2)
-async def test_the_stores_own_machine_may_know_it_as_localhost(near):
+async def test_the_stores_own_machine_may_know_it_as_localhost(near, routes):
     values = DictStore()
     mains = [
         member(
@@ -121,7 +154,7 @@ async def test_the_stores_own_machine_may_know_it_as_localhost(near):
 
 
 @seeds(1)
-async def test_a_job_that_is_known_to_be_on_one_machine_listens_on_loopback_only():
+async def test_a_job_that_is_known_to_be_on_one_machine_listens_on_loopback_only(routes):
     async def main():
         store, local = (
             TcpStore(DictStore(), "localhost"),

@@ -9,7 +9,6 @@ import trio
 from ..engine.engine import Engine
 from ..errors import ConnectTimeout, TransportError, name_rank
 from ..wire.hello import Hello
-from . import connector
 from .connector import Connector, out_of_descriptors
 from .credentials import Credentials
 
@@ -55,7 +54,3 @@ class Attempt(Connector):
         cause = TransportError(reason)
         cause.__cause__ = error
         self.engine.fail(cause)
-
-
-# The table of limits in the docs is checked against these.
-HANDSHAKE_TIME, SPARE_HANDSHAKES = connector.HANDSHAKE_TIME, connector.SPARE_HANDSHAKES

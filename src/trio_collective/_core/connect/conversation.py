@@ -1,4 +1,9 @@
-"""A connection before the engine has it: TLS, the greeting, the secret's proof, and messages."""
+"""A connection before the engine has it: TLS, the greeting, the secret's proof, and messages.
+
+After any TLS handshake, each side sends a greeting with its version and a random challenge. The
+dialler then proves the secret with an HMAC of both greetings. The acceptor gives its own proof
+only to a dialler that was right, so a stranger gets nothing against which to test guesses.
+"""
 
 import contextlib
 import hmac
@@ -15,7 +20,7 @@ from ..errors import HandshakeError
 from ..links.streams import ErrorTrap, close_now
 from ..wire import hello, ts
 from ..wire.hello import Greeting, Handshake
-from ..wire.limits import WireError
+from ..wire.limits import MAX_HANDSHAKE, WireError
 from . import tls
 from .listener import host_of
 from .secret import Source, explain_mismatch
@@ -27,7 +32,7 @@ _USES_TLS: Final = (
 )
 _USES_NO_TLS: Final = "does not use TLS 1.3, and this rank does"
 #: A write of this many bytes finds room in any socket whose reader keeps to the protocol.
-_SURE_TO_FIT: Final = 2048
+_SMALL_WRITE: Final = 2048
 #: Seconds for which a refusal may be on its way, before the connection is closed.
 _REFUSAL_TIME: Final = 1.0
 
@@ -94,10 +99,10 @@ class Conversation:
         assert self._transport is not None
         return self._transport.transport_stream.socket
 
-    def hosts(self) -> tuple[str, str]:
-        """This end's IP address, and the other's. Raises `HungUp`."""
+    def own_host(self) -> str:
+        """This end's IP address. Raises `HungUp`, as some systems forget it after a reset."""
         try:
-            return host_of(self.socket.getsockname()), host_of(self.socket.getpeername())
+            return host_of(self.socket.getsockname())
         except OSError as error:
             raise HungUp(f"the connection broke ({error})") from error
 
@@ -117,7 +122,7 @@ class Conversation:
 
     @contextlib.contextmanager
     def patience(self, seconds: float) -> Iterator[trio.CancelScope]:
-        """Give the other side `seconds` for each answer: how many it takes depends on settings."""
+        """Give the other side `seconds` for each answer, however many the handshake takes."""
         with trio.move_on_after(seconds) as scope:
             self._timer = (scope, seconds)
             try:
@@ -131,8 +136,9 @@ class Conversation:
         with _hanging_up():
             async with self._sending:
                 self._wrote_at = trio.current_time()
-                # TLS could send nothing more after a cancelled write, not even why it ends.
-                with trio.CancelScope(shield=self._encrypted and len(data) <= _SURE_TO_FIT):
+                # A cancelled write breaks a TLS stream, which then cannot say why the mesh failed.
+                # A small write never waits long, so it is safe to shield.
+                with trio.CancelScope(shield=self._encrypted and len(data) <= _SMALL_WRITE):
                     await self._stream.send_all(data)
             if self._transport is not None and self._transport.error is not None:
                 raise self._transport.error
@@ -165,8 +171,7 @@ class Conversation:
 
     async def receive(self) -> Handshake:
         """The next message. If this is cancelled, the next call takes up where it stopped."""
-        length = hello.decode_length(await self._peek(hello.LENGTH_SIZE))
-        return hello.decode((await self.read(hello.LENGTH_SIZE + length))[hello.LENGTH_SIZE :])
+        return hello.decode(await self.receive_bytes(MAX_HANDSHAKE))
 
     async def send_bytes(self, body: bytes) -> None:
         """Send a message of the owner's own protocol, after its length."""
@@ -224,9 +229,6 @@ class Conversation:
             answer = await self.read(hello.PROOF_SIZE)
             if not hmac.compare_digest(answer, hello.proof(secret, b"accept", ours, theirs)):
                 problem = explain_mismatch(ours.secret_source, theirs.secret_source)
-        # A secret from a store may be an earlier attempt's, which rank 0 is about to replace.
-        if problem is not None and source is Source.STORE and theirs.version == ours.version:
-            raise HungUp(f"it {problem}")
         if problem is not None:
             raise HandshakeError(f"{self.where} {problem}")
 
@@ -247,11 +249,10 @@ class Conversation:
         contexts: Contexts | None = None,
         source: Source = Source.SETTINGS,
     ) -> None:
-        """As `greet`. With a secret or TLS, nobody who lacks it can cause a `HandshakeError`.
+        """As `greet`, except that a caller has proved nothing and so cannot fail the mesh.
 
         Raises:
-            HandshakeError: if the two cannot talk, and the caller is taken to be a rank.
-            Stranger, HungUp, WireError: if the caller is of no concern to the mesh.
+            Stranger, HungUp, WireError: if the two cannot talk.
         """
         try:
             await self._start_tls(contexts, accepted=True)
@@ -264,12 +265,12 @@ class Conversation:
             ) from None
         magic = await self.read(len(hello.MAGIC))
         if magic == ts.MAGIC:
-            raise self._refusal(secret, _SPEAKS_TS)
+            raise Stranger(_SPEAKS_TS)
         await self._refuse_tls(magic)
         ours, theirs = _greeting(secret, source), await self._read_greeting(magic)
         await self.write(ours.encode())
         if problem := _disagreement(ours, theirs):
-            raise self._refusal(secret or theirs.secret_source, problem)
+            raise Stranger(problem)
         if secret is not None:
             claim = await self.read(hello.PROOF_SIZE)
             if not hmac.compare_digest(claim, hello.proof(secret, b"dial", theirs, ours)):
@@ -292,9 +293,6 @@ class Conversation:
             raise WireError(f"bytes that are no hello: {magic!r}")
         rank, size = ts.CLAIM.unpack(await self.read(ts.CLAIM.size))
         return rank, size
-
-    def _refusal(self, guarded: object, problem: str) -> Exception:
-        return Stranger(problem) if guarded else HandshakeError(f"{self.where} {problem}")
 
     async def _refuse_tls(self, magic: bytes) -> None:
         if magic.startswith(tls.HANDSHAKE):

@@ -8,6 +8,7 @@ interface by which it got there, registers that address, and waits for the table
 
 import contextlib
 import errno
+import hmac
 import itertools
 import math
 import secrets
@@ -47,6 +48,7 @@ from .stores import Invitation, MasterKey, StoreKey
 _WHO: Final = "the rendezvous"
 #: Seconds for which an invitation that cannot be followed is taken for an earlier attempt's.
 _MAYBE_STALE: Final = 10.0
+_QUICK_LOOKS: Final = 4
 #: The rendezvous that this run serves, each with its mesh's name and an event for its end.
 _serving: Final = trio.lowlevel.RunVar[dict[Address, tuple[str, trio.Event]]]("serving")
 
@@ -74,7 +76,7 @@ class _Role:
 
     def __init__(self, attempt: Attempt, request: JoinRequest) -> None:
         self._attempt, self._engine = attempt, attempt.engine
-        self._leader = attempt.name(0)
+        self._leader, self._own_secret = attempt.name(0), attempt.credentials.secret
         self._request, self._launch = request, request.launch
         self._sockets: Sockets = []
         self._may_span_hosts = request.launch.may_span_hosts
@@ -89,13 +91,19 @@ class _Role:
         if self._key is not None:
             self._key.close()
 
-    def _shares_secret(self) -> bool:
-        return self._attempt.credentials.source is Source.STORE
+    def _use_invitation(self, invitation: Invitation) -> None:
+        """Tie the secret to the published address, since strangers may write to the store too.
 
-    def _use_secret(self, secret: str) -> None:
-        self._attempt.credentials = self._attempt.credentials._replace(secret=secret.encode())
+        Otherwise one could publish its own address, and pass a rank's proof on to rank 0.
+        """
+        attempt = self._attempt
+        shared = attempt.credentials.source is Source.STORE
+        if secret := (invitation.secret.encode() if shared else self._own_secret):
+            tied = hmac.digest(secret, str(invitation.address).encode(), "sha256")
+            attempt.credentials = attempt.credentials._replace(secret=tied)
+        attempt.identity = invitation.identity
 
-    def _known_otherwise(self, host: str, resolved: str) -> bool:
+    def _may_have_outer_address(self, host: str, resolved: str) -> bool:
         """Whether `host` means loopback here, while ranks elsewhere may know another address.
 
         Debian maps a machine's own name to 127.0.1.1, and some launchers tell the first node of a
@@ -103,7 +111,7 @@ class _Role:
         """
         return is_own_machine(resolved) and (not is_own_machine(host) or self._may_span_hosts)
 
-    async def _listen_near(self, local_host: str, *, everywhere: bool) -> Address:
+    async def _listen_on(self, local_host: str, *, everywhere: bool) -> Address:
         """Listen on the interface that has `local_host`; return what to advertise."""
         bind, advertise = self._request.bind, self._request.advertise
         if self._request.interface is not None:
@@ -121,7 +129,8 @@ class _Role:
         host, port = sock.getsockname()[:2]
         if advertise is not None:
             return Address(advertise.host, advertise.port or port)
-        # A wildcard that is left stands for the machine at which the ranks meet.
+        # A rank that got here over loopback does not know its outer address. It advertises the
+        # wildcard, and the others put in the address by which they reached this machine.
         known = is_wildcard(host) and not is_own_machine(local_host)
         return Address(local_host if known else host, port)
 
@@ -147,7 +156,7 @@ class _Leader(_Role):
                     return self._engine.fail(self._engine.session.overdue())
                 rendezvous = Rendezvous(attempt, self._request, published=self._key is not None)
                 await rendezvous.serve(self._sockets, own and Address(*own.getsockname()[:2]))
-                # Before any rank can enter, and so go on to a store of its own at MASTER_PORT.
+                # Free MASTER_PORT before any rank enters, since one may then serve a store there.
                 self.close()
             await Forming(attempt).over_tcp(own, {})
 
@@ -195,14 +204,14 @@ class _Leader(_Role):
     async def _listen_at(self, address: Address, bind: Bind | None, sockets: Sockets) -> None:
         """Add to `sockets` what it takes to be reached at `address`."""
         if bind is not None:
-            # Nobody could know which port of a range was free, and nobody dials rank 0 there.
+            # The others could not know which port of a range was free, so a range is no port.
             port = bind.ports[0] if len(bind.ports) == 1 else 0
             sockets.append(await listen_at(Bind.at(bind.host, port or address.port)))
             if is_wildcard(bind.host) and port in (0, address.port):
                 return
         targets = await self._resolve_patiently(address)
         if bind is None and any(
-            self._known_otherwise(address.host, host_of(t)) for _, t in targets
+            self._may_have_outer_address(address.host, host_of(t)) for _, t in targets
         ):
             return sockets.append(await listen_everywhere(address.port))
         bound = [sock.getsockname() for sock in sockets]
@@ -236,29 +245,30 @@ class _Leader(_Role):
                 raise
 
     async def _publish(self, key: StoreKey) -> None:
-        attempt, secret = self._attempt, ""
+        attempt = self._attempt
         host = attempt.hello().host
         address = await (
-            self._listen_by_name(host) if key.address is None else self._listen_by(key)
+            self._listen_by_name(host) if key.address is None else self._listen_towards(key)
         )
         if is_own_machine(address.host):
             attempt.note("loopback", f"{self._leader} listens at {address}, on loopback only")
-        if self._shares_secret():
-            self._use_secret(secret := secrets.token_hex(32))
+        secret = secrets.token_hex(32) if attempt.credentials.source is Source.STORE else ""
+        invitation = Invitation(attempt.identity, address, host, secret)
+        self._use_invitation(invitation)
         for tries in itertools.count():
             try:
-                await key.publish(Invitation(attempt.identity, address, host, secret))
+                await key.publish(invitation)
                 return attempt.note("store", None)
             except OSError as error:
                 attempt.note("store", str(error))
             await trio.sleep(attempt.pause(tries))
 
-    async def _listen_by(self, key: StoreKey) -> Address:
+    async def _listen_towards(self, key: StoreKey) -> Address:
         """Listen on the interface by which the store is reached."""
         assert key.address is not None
         local_host = await route_to(*(await self._resolve_patiently(key.address))[0])
-        everywhere = self._known_otherwise(key.address.host, local_host)
-        return await self._listen_near(local_host, everywhere=everywhere)
+        everywhere = self._may_have_outer_address(key.address.host, local_host)
+        return await self._listen_on(local_host, everywhere=everywhere)
 
     async def _listen_by_name(self, host: str) -> Address:
         """Listen where this machine's name leads: a store in a file says nothing of the network."""
@@ -267,13 +277,13 @@ class _Leader(_Role):
         except (socket.gaierror, UnicodeError):
             host = local_host = "127.0.0.1"
         everywhere = is_own_machine(local_host) and not is_own_machine(host)
-        address = await self._listen_near(local_host, everywhere=everywhere)
+        address = await self._listen_on(local_host, everywhere=everywhere)
         return Address(host, address.port) if is_wildcard(address.host) else address
 
 
 class _Follower(_Role):
-    #: An invitation that cannot be followed from this machine, and when it was first read.
-    _out_of_reach: tuple[Invitation, float] | None = None
+    #: An invitation that could not be followed, and when that first happened.
+    _failing: tuple[Invitation, float] | None = None
     #: Whom to dial, once the rendezvous has said so.
     _addresses: dict[int, Address] | None = None
 
@@ -283,9 +293,9 @@ class _Follower(_Role):
             await self._visit(tries)
             if self._addresses is not None:
                 return await Forming(attempt).over_tcp(self._sockets[0], self._addresses)
-            await trio.sleep_until(
-                min(trio.current_time() + attempt.pause(tries), attempt.deadline)
-            )
+            # Ranks that share a store tend to arrive together, so their first looks come quickly.
+            pause = attempt.pause(tries if self._key is None else tries - _QUICK_LOOKS)
+            await trio.sleep_until(min(trio.current_time() + pause, attempt.deadline))
             if trio.current_time() >= attempt.deadline:
                 return self._engine.fail(self._engine.session.overdue())
 
@@ -306,9 +316,14 @@ class _Follower(_Role):
                     return await self._register(conversation, address)
                 await self._ask_who_is_missing(conversation, GRACE + round_trips)
 
-            answered = await attempt.dial(_WHO, address, no_introduction, talk, tries=tries)
-            if not answered and invitation is not None:
-                self._check_reach(invitation)
+            try:
+                answered = await attempt.dial(_WHO, address, no_introduction, talk, tries=tries)
+            except HandshakeError:
+                if invitation is None or self._has_stood(invitation):
+                    raise
+            else:
+                if not answered and invitation is not None:
+                    self._check_reach(invitation)
 
     async def _read_invitation(self, key: StoreKey) -> Invitation | None:
         """Keys outlive restarts, so this may be an old attempt's: it is read anew for each try."""
@@ -321,13 +336,11 @@ class _Follower(_Role):
         attempt.note("store", None if invitation else f"{self._leader} has published no address")
         if invitation is None:
             return None
-        attempt.identity = invitation.identity
-        if self._shares_secret():
-            if not invitation.secret:
-                attempt.note("store", f"{self._leader} has a secret or TLS set, unlike this rank")
-                return None
-            self._use_secret(invitation.secret)
-        # Rank 0 has made this judgement for its machine, and listens everywhere if in doubt.
+        if attempt.credentials.source is Source.STORE and not invitation.secret:
+            attempt.note("store", f"{self._leader} has a secret or TLS set, unlike this rank")
+            return None
+        self._use_invitation(invitation)
+        # Rank 0 publishes a wildcard if ranks on other machines may have to dial its machine.
         self._may_span_hosts = is_wildcard(invitation.address.host)
         if is_wildcard(invitation.address.host) and key.address is not None:
             address = Address(key.address.host, invitation.address.port)
@@ -335,7 +348,7 @@ class _Follower(_Role):
         return invitation
 
     def _check_reach(self, invitation: Invitation) -> None:
-        here, now = self._attempt.hello().host, trio.current_time()
+        here = self._attempt.hello().host
         if not is_own_machine(invitation.address.host) or invitation.host in ("", here):
             return
         problem = (
@@ -344,15 +357,21 @@ class _Follower(_Role):
             f"{self._leader}, {self._request.advice}"
         )
         self._attempt.note("store", problem)
-        if self._out_of_reach is None or self._out_of_reach[0] != invitation:
-            self._out_of_reach = (invitation, now)
-        elif now - self._out_of_reach[1] >= _MAYBE_STALE:
+        if self._has_stood(invitation):
             raise HandshakeError(problem)
+
+    def _has_stood(self, invitation: Invitation) -> bool:
+        """Whether an invitation that leads nowhere has lasted too long to be an old attempt's."""
+        if self._failing is None or self._failing[0] != invitation:
+            self._failing = (invitation, trio.current_time())
+        return trio.current_time() - self._failing[1] >= _MAYBE_STALE
 
     async def _register(self, conversation: Conversation, rendezvous: Address) -> None:
         attempt, engine = self._attempt, self._engine
-        here, there = conversation.hosts()
-        own = await self._listen_near(here, everywhere=self._known_otherwise(rendezvous.host, here))
+        here = conversation.own_host()
+        own = await self._listen_on(
+            here, everywhere=self._may_have_outer_address(rendezvous.host, here)
+        )
         name, job, wire = self._request.name, self._launch.job, engine.settings.wire.name
         await conversation.send(Register(attempt.hello(), name, job, wire, (own.host, own.port)))
         attempt.note(_WHO, f"{conversation.where} answers, and its log names who is missing")
@@ -375,7 +394,7 @@ class _Follower(_Role):
         if first == 1:
             engine.attach(0, conversation.hand_over(), answer.hello, conversation.round_trip)
         self._addresses = {
-            rank: Address(there, address.port) if is_wildcard(address.host) else address
+            rank: Address(conversation.host, address.port) if is_wildcard(address.host) else address
             for rank, address in enumerate(table, start=first)
         }
 

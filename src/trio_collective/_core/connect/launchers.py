@@ -22,17 +22,24 @@ from .variables import (
 
 @attrs.frozen
 class Placement:
-    """This process's place in its job."""
+    """This process's place in its job, as `placement` returns it.
+
+    Attributes:
+        rank: This process's rank, from 0.
+        size: The number of ranks.
+    """
 
     rank: int
     size: int
 
 
 def placement() -> Placement:
-    """The rank and size that `join_mesh()` would take from the launcher. It connects to nothing.
+    """Return the rank and size that `join_mesh` would take from the launcher.
+
+    This connects to nothing, so a program can use it early, to choose a GPU or a log file.
 
     Raises:
-        ValueError: if no launcher started this process, or its variables are wrong.
+        ValueError: If no launcher started this process, or its variables are wrong.
     """
     return _find_placement(None, None)[0]
 
@@ -118,7 +125,7 @@ def _with_meeting_place(
         )
     agent_serves = (read_variable("TORCHELASTIC_USE_AGENT_STORE") or "").lower() == "true"
     if not agent_serves and importlib.util.find_spec("torch") is None:
-        # No store of torch's can want that port, then.
+        # Without torch nothing serves a store at that port, so it is free for the rendezvous.
         return attrs.evolve(launch, rendezvous=master)
     return attrs.evolve(launch, master=master, agent_serves=agent_serves)
 
@@ -158,7 +165,7 @@ def _step_of(place: Placement) -> slurm.Step | None:
 
 
 def _find_launcher() -> _Launcher | None:
-    """The innermost: torchrun is often started by mpiexec or srun, and mpiexec starts by srun."""
+    """Find the innermost launcher: srun may have started mpiexec, and either of them torchrun."""
     if _OURS.is_present():
         return _RUN if read_variable(NOTES_VARIABLE) else _OURS
     step = slurm.find_step()

@@ -10,6 +10,7 @@ from typing import Any, Final, Self
 import trio
 
 from ..._checks import as_int
+from ..links.kernel import try_option
 from ..links.streams import protect_socket
 from .address import MAX_PORT, Address, Bind, parse_bind
 
@@ -46,19 +47,14 @@ def new_socket(family: int, kind: int = socket.SOCK_STREAM) -> trio.socket.Socke
     return sock
 
 
-def _try_option(sock: trio.socket.SocketType, level: str, name: str, value: int) -> None:
-    """Set an option, unless this Python or this kernel lacks it."""
-    with contextlib.suppress(AttributeError, OSError):
-        sock.setsockopt(getattr(socket, level), getattr(socket, name), value)
-
-
 def _allow_reuse(sock: trio.socket.SocketType) -> None:
     """A port in TIME_WAIT can be bound only if the old socket and the new both ask for this.
 
     The old one may be a dialler's, to which the kernel happened to give the rendezvous's port.
+    Windows needs no such option, and there it would let another process take over the port.
     """
     if sys.platform != "win32":
-        _try_option(sock, "SOL_SOCKET", "SO_REUSEADDR", 1)
+        try_option(sock, socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
 
 async def resolve(address: Address) -> list[tuple[int, Any]]:
@@ -101,7 +97,7 @@ def host_of(target: Any) -> str:
 class Listener:
     """A rank's listening socket, bound before the ranks exchange their addresses.
 
-    `open_mesh` takes it over and closes it.
+    Make one with `Listener.bind`, and pass it to `open_mesh`, which takes it over and closes it.
     """
 
     def __init__(self, sock: trio.socket.SocketType) -> None:
@@ -112,11 +108,16 @@ class Listener:
     @classmethod
     @trio.lowlevel.enable_ki_protection
     async def bind(cls, host: str, port: int = 0) -> Self:
-        """Listen on `host`, at `port` or at a free one. `"host:5000-5010"` takes one of a range.
+        """Listen on an interface of this machine. If this is cancelled, no socket is left open.
+
+        Args:
+            host: A name or an IP address. ``"host:5000-5010"`` takes the first free port of
+                that range.
+            port: The port. With 0, the system chooses a free one.
 
         Raises:
-            TypeError, ValueError: if an argument is wrong.
-            OSError: if the host is not this machine, or no such port is free.
+            TypeError, ValueError: If an argument is wrong.
+            OSError: If the host is not this machine, or no such port is free.
         """
         require_trio("Listener")
         port = as_int(port, "port")
@@ -132,15 +133,16 @@ class Listener:
 
     @property
     def port(self) -> int:
+        """The port that is bound."""
         return self._address.port
 
     @property
     def address(self) -> str:
-        """The `host:port` that is bound, for other ranks to dial."""
+        """The ``host:port`` that is bound, for other ranks to dial."""
         return str(self._address)
 
     def close(self) -> None:
-        """Stop listening. It may be called more than once."""
+        """Close a listener that no mesh has taken. This may be called more than once."""
         self._socket.close()
 
 
@@ -157,7 +159,7 @@ async def listen(family: int, target: Any) -> trio.socket.SocketType:
         try:
             _allow_reuse(sock)
             if target[0] == "::":
-                _try_option(sock, "IPPROTO_IPV6", "IPV6_V6ONLY", 0)
+                try_option(sock, socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
             await sock.bind(target)
             sock.listen(_BACKLOG)
         except BaseException:

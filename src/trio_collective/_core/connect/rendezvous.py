@@ -13,9 +13,9 @@ import attrs
 import trio
 
 from ..engine.session import GRACE
-from ..errors import ConnectTimeout, HandshakeError
+from ..errors import Cause, ConnectTimeout, HandshakeError
 from ..links.base import diagnose
-from ..wire.control import Cause, Failure
+from ..wire.control import Failure
 from ..wire.hello import Handshake, Register, RollCall, Table, TryLater
 from ..wire.limits import WireError
 from .address import Address, is_own_machine
@@ -109,8 +109,8 @@ class Rendezvous:
         diallers: dict[str, int] = {}
         for rank, entry in sorted(self._entries.items(), reverse=True):
             address = dialable(*entry.claim.address)
-            afar = (other for machine, other in diallers.items() if machine != entry.machine)
-            if is_own_machine(address.host) and (other := next(afar, None)) is not None:
+            elsewhere = (other for machine, other in diallers.items() if machine != entry.machine)
+            if is_own_machine(address.host) and (other := next(elsewhere, None)) is not None:
                 name, claimant = self._attempt.name, self._attempt.claimant(entry.claim.hello)
                 reason = (
                     f"{claimant} listens at {address}, which {name(other)} cannot reach from "
@@ -138,8 +138,8 @@ class Rendezvous:
                         broken[sent + 1] = error
                     sent += 1
         finally:
-            # Only now: a failure that the engine found would cut a table short, and after half
-            # a message no cause can be told.
+            # Attach only after all the sends. A failure that the engine found would otherwise
+            # cut a table short, and a rank that has half a message cannot be told the cause.
             for rank, entry in enumerate([] if own else entries[:sent], start=1):
                 stream, round_trip = entry.conversation.hand_over(), entry.conversation.round_trip
                 self._engine.attach(rank, stream, entry.claim.hello, round_trip)
@@ -190,7 +190,7 @@ class Rendezvous:
 
     async def _admit(self, conversation: Conversation, claim: Register) -> None:
         attempt, rank, wire = self._attempt, claim.hello.rank, self._engine.settings.wire
-        here, there = conversation.hosts()
+        here, there = conversation.own_host(), conversation.host
         machine = "" if there == here or is_own_machine(there) else there
         entry = _Entry(conversation, claim, machine)
         if claim.wire != wire.name:
@@ -214,7 +214,7 @@ class Rendezvous:
             self._changes.unpark_all()
         self._entries[rank] = entry
         self._left.pop(rank, None)
-        await self._attend(entry)
+        await self._listen_to(entry)
 
     async def _is_alive(self, entry: _Entry) -> bool:
         with trio.move_on_after(_STALE_AFTER + entry.conversation.round_trip):
@@ -222,7 +222,7 @@ class Rendezvous:
             await self._wait(lambda: not entry.unanswered or entry.scope.cancel_called)
         return not entry.unanswered and not entry.scope.cancel_called
 
-    async def _attend(self, entry: _Entry) -> None:
+    async def _listen_to(self, entry: _Entry) -> None:
         """Listen to a registered rank until it leaves, is replaced, or the table goes out."""
         try:
             with entry.scope:
