@@ -29,7 +29,7 @@ def describe_this_process() -> ProcessInfo:
     token = f"{_RANDOM ^ os.getpid():016x}"
     if sys.platform == "linux":
         mask = sum(1 << core for core in os.sched_getaffinity(0))
-        return ProcessInfo(token, f"{mask:x}", min(_quotas(), default=0))
+        return ProcessInfo(token, f"{mask:x}", _lowest_quota())
     else:
         return ProcessInfo(token, f"{(1 << (os.cpu_count() or 1)) - 1:x}")
 
@@ -60,6 +60,12 @@ def must_take_turns(processes: Collection[ProcessInfo]) -> bool:
     return len(processes) > cores.bit_count() or any(
         quota_is_short(process, len(processes)) for process in processes
     )
+
+
+@functools.cache
+def _lowest_quota() -> int:
+    """Read once, since that takes a good part of the time in which a small mesh forms."""
+    return min(_quotas(), default=0)
 
 
 def _quotas() -> Iterator[int]:
