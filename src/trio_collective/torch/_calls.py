@@ -275,8 +275,12 @@ class Calls:
 
     # The group itself
 
-    def getBackendName(self) -> str:
+    def name(self) -> str:
         return "trio"
+
+    def getBackendName(self) -> str:
+        """The name that torch's C++ sees, and that DDP logs."""
+        return self.mesh.request.backend_name
 
     def count_calls(self) -> int:
         return self.mesh.calls

@@ -126,7 +126,7 @@ class _BackendStandIn:
     """The base of our `Backend` before torch 2.14, where only Python code ever sees one."""
 
     def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size, self.name = lambda: rank, lambda: size, lambda: "trio"
+        self.rank, self.size = lambda: rank, lambda: size
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:

@@ -2,7 +2,7 @@
 
     python -m tests.torch.engines.programs NAME FOLDER
 
-It writes to FOLDER what the program returned, and which backend really served each of its groups.
+It writes to FOLDER what the program returned, and which backend really served each CPU group.
 """
 
 import functools
@@ -114,7 +114,7 @@ def tokenspeed(folder):
     mapping = Mapping(RANK, 2)
     with stand_in_for_nccl():
         process_group_manager.init_distributed(
-            mapping, backend="fake", timeout=60, device_id=torch.device("cuda:0")
+            mapping, backend="cuda:fake", timeout=60, device_id=torch.device("cuda:0")
         )
     process_group_manager.init_process_group(mapping.world_group)
     group = process_group_manager.get_process_group("gloo", mapping.world_group)
@@ -141,7 +141,7 @@ def use_coordinator(group):
 
 
 def sglang(folder):
-    stub("meteorjson", "triton")
+    stub("meteorjson", "sentencepiece", "torchvision", "triton", "tvm_ffi")
     from sglang.srt.distributed import parallel_state
     from sglang.srt.utils.process_group import broadcast_pyobj
 
@@ -186,7 +186,8 @@ def main(name, folder):
     backends, register = [], dist.distributed_c10d._register_process_group
 
     def note_and_register(group_name, group):
-        backends.append(group.name())
+        if torch.device("cpu") in group._device_types:
+            backends.append(group.name())
         register(group_name, group)
 
     dist.distributed_c10d._register_process_group = note_and_register

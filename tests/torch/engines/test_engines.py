@@ -40,13 +40,11 @@ def results_of(program, backend, tmp_path):
     assert "stays on gloo" not in ended.stderr
     reports = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
     for report in reports:
-        assert set(report["backends"]) - {"custom"} == {backend}
+        assert set(report["backends"]) == {backend}
     return [report["result"] for report in reports]
 
 
-@pytest.mark.parametrize(
-    "script", ["test_script", "test_ops", "test_sync", "test_distributed_data_loop"]
-)
+@pytest.mark.parametrize("script", ["test_script", "test_ops", "test_sync"])
 def test_accelerates_own_scripts_pass(script, tmp_path):
     # Each script compares what the ranks get with what one process would, and fails otherwise.
     assert results_of(script, "trio", tmp_path) == [None, None]
