@@ -44,7 +44,7 @@ ANSWERING_TIME: Final = 2.0
 JOINING_TIME: Final = 30.0
 #: Seconds for which a status that nobody waits for is held back, to go with the next.
 UNHURRIED: Final = 0.25
-_LONGEST_PUT_OFF: Final = 30.0
+_LONGEST_PUT_OFF: Final = 240.0
 
 
 def delay_for(known: Status, status: Status, listener: Life) -> float:
@@ -175,17 +175,14 @@ class Agreement:
 
     def step(self, now: float) -> None:
         self._now, self.wake_at = now, math.inf
-        self.update(reach=tuple(self.heard))
         everyone = self.everyone()
         self._latest = max(((s.record.team, s.began) for s in everyone if s.began), default=(0, 0))
+        newest = max((one.copy for one in everyone if one.is_willing), default=(0, 0))
+        self.update(reach=tuple(self.heard), newest=newest)
         needed, others = [], []
-        if self.status.address in self.listed:
-            self.update(
-                newest=max((one.copy for one in everyone if one.is_willing), default=(0, 0))
-            )
+        if self.status.address in self.listed and self._is_candidate(self.status):
             others = self._candidates()
-            if self._is_candidate(self.status) and not self.is_foreign():
-                needed = choose_needed(self.status, others, self.listed, durable=self.durable)
+            needed = choose_needed(self.status, others, self.listed, durable=self.durable)
         self.update(able=bool(needed))
         able = [one for one in self.everyone() if one.able and one.reaches(self.status)]
         self.update(leader=min(able, key=self._precedence).life if able else "")
@@ -295,7 +292,8 @@ class Agreement:
 
     def _less_suspects(self, others: list[Status]) -> list[Status]:
         """Leave out those that are put off, and try the other suspects one at a time."""
-        suspects = [one for one in others if one.address in self._suspects]
+        # One that has not heard of the latest generation may be frozen.
+        suspects = [s for s in others if s.address in self._suspects and s.newest >= self._latest]
         due = [one for one in suspects if self._has_passed(self._suspect(one.life).put_off_until)]
         return [one for one in others if one.address not in self._suspects] + due[:1]
 
@@ -343,10 +341,11 @@ class Agreement:
         self.update(proposal=None)
         wasted = self._now - self._proposed_at
         for life in self._newcomers if self.status.began < proposal.number else ():
-            failures = self._suspect(life).failures
-            # A first failure is often another member's, so it costs only for the time it wasted.
-            pause = 2 * wasted + min(0.1 * (2**failures - 1), _LONGEST_PUT_OFF)
-            self._suspects[address_of(life)] = _Suspect(min(failures + 1, 9), self._now + pause)
+            # Of several newcomers, none is known to be at fault. A quick first failure is often
+            # another member's, and so costs next to nothing.
+            failures = min(self._suspect(life).failures + (len(self._newcomers) == 1), 8)
+            pause = min((wasted + 0.1 * (failures > 1)) * 2**failures, _LONGEST_PUT_OFF)
+            self._suspects[address_of(life)] = _Suspect(failures, self._now + pause)
         while len(self._suspects) > MAX_CONTACTS:
             del self._suspects[next(iter(self._suspects))]
 

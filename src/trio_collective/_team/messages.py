@@ -78,7 +78,7 @@ class Status:
     since: tuple[int, int] | None = None
     #: Whose statuses I hear.
     reach: tuple[Life, ...] = ()
-    #: The team and generation of the newest copy that I hear of, if I am a voter.
+    #: The team and generation of the newest copy that I hear of.
     newest: tuple[int, int] = (0, 0)
     #: Where I listen for my next mesh.
     port: int = 0
