@@ -289,7 +289,7 @@ class Model:
         self._react_by(process, agreement.wake_at)
 
         if process.began_at is not None:
-            if process.asked_to_leave or agreement.wants_change():
+            if process.asked_to_leave or agreement.wants_change:
                 self._finish(process.mesh)
         elif process.mesh is not None:
             if agreement.should_give_up():
@@ -300,7 +300,9 @@ class Model:
 
     def _wait(self, process):
         agreement = process.agreement
-        if (process.asked_to_leave or agreement.status.ending) and not agreement.awaited():
+        if (
+            process.asked_to_leave or agreement.status.ending
+        ) and not agreement.is_awaiting_members():
             process.lingers_until = min(process.lingers_until, self.now + LINGER)
         else:
             process.lingers_until = math.inf

@@ -1,6 +1,7 @@
 """The slow simulator: the same stories and oracle, with real members on the fake network."""
 
 import functools
+import math
 import random
 from unittest import mock
 
@@ -17,14 +18,20 @@ from .story import SETTLE, Story, stage_reached
 
 #: Longer than any wait of a member's: for a handshake, a mesh that cannot form, or a leaver.
 QUIET = 12.5
-TICK = 4
+TICK = 8
+
+
+class Bug(Exception):
+    """What a body raises when the story says so."""
 
 
 class Process:
-    def __init__(self):
-        self.agreement = self.team = self.members = None
+    def __init__(self, flaw):
+        self.flaw, self.agreement, self.team, self.members = flaw, None, None, None
         #: Requests that came before it had a team to make them of.
         self.requests = []
+        self.must_fail = trio.Event()
+        self.worked, self.began_at = 0, None
 
 
 class Stack:
@@ -50,60 +57,86 @@ class Stack:
         return self.story.seen
 
     def _end_of(self, pause, began):
-        return self._last_change + QUIET if pause is SETTLE else began + pause
+        if pause is not SETTLE:
+            return began + pause
+        # A leader may be waiting to try a newcomer again.
+        due = [one.agreement.wake_at for one in self.running.values() if one.agreement]
+        return max([self._last_change, *filter(math.isfinite, due)]) + QUIET
 
-    def changed(self, address, agreement, before):
-        process, status = self.running.get(address), agreement.status
-        if process is None or process.agreement is not agreement:
+    def _process_of(self, agreement):
+        process = self.running.get(agreement.status.address)
+        return process if process and process.agreement is agreement else None
+
+    def changed(self, agreement, before):
+        status = agreement.status
+        if (process := self._process_of(agreement)) is None:
             return
         self._last_change = trio.current_time()
-        if status.plan is not None:
-            self.oracle.planned(status.founding, status.plan)
+        self.oracle.proposals += bool(status.proposal and status.proposal != before.proposal)
         if (stage := stage_reached(before, status)) is not None:
-            self._stages.send_nowait((process, address, stage))
+            self._stages.send_nowait((process, status.address, stage))
+
+    def took_state(self, agreement):
+        record = agreement.status.record
+        if (process := self._process_of(agreement)) is not None:
+            self.oracle.took_state((record.team, record.synced), agreement.life, process.team.state)
 
     async def _main(self, address, process):
-        options = {"state": (), "timeout": float("inf"), "settings": Settings(liveness=LIVENESS)}
+        options = {"state": (), "timeout": math.inf, "settings": Settings(liveness=LIVENESS)}
         try:
             async with join_team(address, self.story.listed, **options) as team:
                 process.team, process.agreement = team, team._member._agreement
+                _spoil(team, process.flaw)
                 for request in process.requests:
                     getattr(team, request)()
                 async for generation in team:
-                    async with generation as mesh:
-                        await self._work(address, process, generation, mesh)
+                    if process.flaw == "dawdles" and not process.worked:
+                        await trio.sleep(100)
+                    async with generation as mesh, trio.open_nursery() as nursery:
+                        nursery.start_soon(_fail_when_told, process)
+                        await self._work(process, generation, mesh)
+                        nursery.cancel_scope.cancel()
+        except* Bug:
+            pass
         except* NoQuorum:
-            # There is no timeout, so this is a leaver that has stopped waiting for a mesh.
-            if not process.team._member._asked_to_leave:
+            # There is no timeout, so it must have been entering when it was told to go.
+            if not (process.team._member.presence.asked_to_leave or process.team.stop_requested):
                 raise
         finally:
             if self.running.get(address) is process:
                 del self.running[address]
 
-    async def _work(self, address, process, generation, mesh):
-        team, oracle = process.team, self.oracle
-        key = (process.agreement.status.founding, generation.number)
-        oracle.began(key, generation.members, team.state)
-        process.members = generation.members
+    async def _work(self, process, generation, mesh):
+        team, oracle, agreement = process.team, self.oracle, process.agreement
+        await (
+            trio.lowlevel.checkpoint_if_cancelled()
+        )  # A process that has crashed runs on a little.
+        key = (agreement.status.record.team, generation.number)
+        oracle.began(key, agreement.accepted.members, team.state, generation.recovered)
+        process.members, process.began_at = generation.members, trio.current_time()
         try:
             async for step in mesh.world.ticks(TICK):
                 oracle.call_began(key, step)
                 assert await mesh.world.all_reduce(1, Reduce.SUM) == len(generation.members)
                 oracle.call_completed(key, step)
-                team.save((*team.state, (generation.number, step)))
-                oracle.saved(key, step, address)
+                team.save((*team.state, (key, step)))
+                oracle.saved(key, step, agreement.life)
         finally:
+            process.worked += trio.current_time() - process.began_at
             process.members = None
 
     # What the story does
 
-    def start(self, address):
-        process = self.running[address] = Process()
+    def start(self, address, flaw=None):
+        process = self.running[address] = Process(flaw)
         self._cluster.start(self._main, address, process, ranks=[self._hosts[address]])
 
     def crash(self, address):
         del self.running[address]
         self._cluster.crash(self._hosts[address])
+
+    def fail(self, address):
+        self.running[address].must_fail.set()
 
     def leave(self, address):
         self._ask(self.running[address], "leave")
@@ -124,29 +157,49 @@ class Stack:
     def heal(self):
         self._network.heal()
 
-    def statuses(self):
-        return [one.agreement.status for one in self.running.values() if one.agreement]
+    def inside(self, addresses):
+        return [self.running[address].members for address in addresses]
 
-    def inside(self):
-        return [process.members for process in self.running.values()]
+    def time_at_work(self, address):
+        process = self.running[address]
+        return process.worked + (trio.current_time() - process.began_at if process.members else 0)
+
+
+async def _fail_when_told(process):
+    await process.must_fail.wait()
+    raise Bug
+
+
+def _spoil(team, flaw):
+    async def take_no_state(*_):
+        await (trio.sleep_forever() if flaw == "stalls" else trio.lowlevel.checkpoint())
+        raise Bug
+
+    if flaw == "firewalled":
+        team._member.presence.contacts.host_of = lambda life: "test"
+    elif flaw in ("stalls", "chokes"):
+        team._saved.synchronize = take_no_state
 
 
 class Observed(Agreement):
-    def __init__(self, stack, life, listed):
-        super().__init__(life, listed)
-        self._changed = functools.partial(stack.changed, life.partition("#")[0], self)
-        self._before = self.status
+    def __init__(self, stack, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self._stack, self._before = stack, self.status
 
-    def step(self):
-        super().step()
+    def step(self, now):
+        super().step(now)
         before, self._before = self._before, self.status
         if self.status is not before:
-            self._changed(before)
+            self._stack.changed(self, before)
+
+    def take_state(self, verdict, members):
+        super().take_state(verdict, members)
+        self._stack.took_state(self)
 
 
 async def _tell(seed):
     luck = random.Random(seed)
-    size = luck.randint(2, 7)
+    size = luck.randint(2, 6)
     network = FakeNetwork(latency=(0.0001, luck.choice([0.001, 0.005, 0.05])))
     async with open_cluster(size, network=network) as cluster:
         return await Stack(luck, cluster, network, size).run()

@@ -122,9 +122,9 @@ class Story:
         self._do("start", newcomers[0], flaw)
         for address in newcomers[1:]:
             self._do("start", address)
-        for _ in range(4):
+        for _ in range(12):
             self._proposals_at_last_fault = self._oracle.proposals
-            yield 60
+            yield 20
         worked = self._world.time_at_work(self.listed[0]) - worked
         require(worked > 100, "a stalled team", f"{worked:.0f} s of work in 240")
         for address in newcomers[1:]:

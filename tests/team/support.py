@@ -16,6 +16,10 @@ async def count(team, mesh):
         team.save(team.state + await mesh.world.all_reduce(1, Reduce.MAX))
 
 
+async def idle(team, mesh):
+    await mesh.wait_stop_requested()
+
+
 class Crew:
     """Starts members by their host's number, and keeps what each has seen."""
 
@@ -40,6 +44,12 @@ class Crew:
     def start(self, *hosts, body=count, **options):
         for host in hosts:
             self.cluster.start(self._run, host, body, options, ranks=[host])
+
+    def block_mesh_ports(self, host, monkeypatch):
+        """As behind a firewall that passes only the team's own port. The last host must be idle."""
+        nowhere = self._addresses[-1].partition(":")[0]
+        contacts = self.teams[host]._member.presence.contacts
+        monkeypatch.setattr(contacts, "host_of", lambda life: nowhere)
 
     def restart(self, host):
         self._inside.pop(host, None)

@@ -8,7 +8,7 @@ import trio
 from trio_collective import NoQuorum, Settings
 
 from ..testing.hosts import point_name
-from .support import LIVENESS, only_cause, open_crew
+from .support import LIVENESS, idle, only_cause, open_crew
 
 
 async def test_the_voters_found_the_team_in_their_listed_order(autojump_clock):
@@ -55,19 +55,22 @@ async def test_a_restarted_voter_votes_again_so_that_all_can_restart_in_turn(aut
             last = await crew.together(0, 1, 2)
         assert last.number > 4
         assert min(await crew.stop(0)) >= 45
+    assert not any(generation.recovered for generation in crew.generations[0])
 
 
-@pytest.mark.parametrize("leaver", range(2))
-async def test_either_of_two_may_leave(leaver, autojump_clock):
-    async with open_crew(2) as crew:
-        crew.start(0, 1)
-        await crew.together(0, 1)
+@pytest.mark.parametrize("leaver", range(3))
+async def test_any_member_may_leave(leaver, autojump_clock, caplog):
+    stayers = [host for host in range(3) if host != leaver]
+    async with open_crew(3) as crew:
+        crew.start(0, 1, 2)
+        await crew.together(0, 1, 2)
         crew.teams[leaver].leave()
-        alone = await crew.together(1 - leaver, within=0.2)
-        assert alone.left == crew.addresses(leaver)
-        assert not crew.teams[1 - leaver].stop_requested
-        await crew.stop(1 - leaver)
+        smaller = await crew.together(*stayers, within=0.2)
+        assert smaller.left == crew.addresses(leaver)
+        assert not crew.teams[stayers[0]].stop_requested
+        await crew.stop(stayers[0])
     assert len(crew.generations[leaver]) == 1
+    assert caplog.messages == []
 
 
 async def test_all_may_leave_at_once(autojump_clock):
@@ -79,28 +82,28 @@ async def test_all_may_leave_at_once(autojump_clock):
         assert await crew.errors(within=0.5) == dict.fromkeys(range(4))
 
 
-async def test_a_leaver_hands_the_state_to_a_voter_that_has_only_just_come(autojump_clock):
-    async def linger(team, mesh):
+async def test_a_leaver_with_the_only_copy_hands_it_over_first(autojump_clock):
+    async def save(team, mesh):
+        team.save(team.state or 42)
         await mesh.wait_stop_requested()
-        team.save(42)
-        await trio.sleep(1)
 
-    async with open_crew(2) as crew:
-        crew.start(0, 1, body=linger)
-        await crew.together(0, 1)
-        crew.cluster.crash(1)
-        await crew.together(0)
-        crew.teams[0].leave()
+    async with open_crew(3) as crew:
+        crew.start(0, body=save)
+        crew.start(1, 2, body=idle)
+        await crew.together(0, 1, 2)
         crew.restart(1)
-        await crew.together(1)
-        assert crew.states[1] == [0, 42]
-        assert len(crew.generations[0]) == 2
+        crew.restart(2)
+        await trio.sleep(0.2)
+        crew.teams[0].leave()
+        await crew.together(1, 2)
+        assert crew.states[1][-1] == crew.states[2][-1] == 42
+        assert len(crew.generations[0]) == 1
         await crew.stop(1)
 
 
-async def test_others_join_without_a_vote(autojump_clock):
+async def test_members_with_no_vote_cannot_go_on_alone(autojump_clock):
     async with open_crew(1, 2) as crew:
-        crew.start(1, 2, timeout=20)
+        crew.start(1, 2, give_up_after=20)
         await trio.sleep(3)
         crew.start(0)
         await crew.together(0, 1, 2)
@@ -129,7 +132,7 @@ async def test_a_planned_change_waits_for_every_body_however_slow(autojump_clock
 @pytest.mark.parametrize("one_way", [False, True])
 async def test_one_cut_link_costs_one_member_and_no_more_generations(one_way, autojump_clock):
     async with open_crew(4) as crew:
-        crew.start(0, 1, 2, 3, body=lambda team, mesh: mesh.wait_stop_requested())
+        crew.start(0, 1, 2, 3, body=idle)
         await crew.together(0, 1, 2, 3)
         crew.network.partition(0, 1, one_way=one_way)
         smaller = await crew.together(0, 2, 3)
@@ -140,7 +143,7 @@ async def test_one_cut_link_costs_one_member_and_no_more_generations(one_way, au
         await crew.stop(1)
 
 
-@pytest.mark.parametrize(("size", "stay"), [(5, (2, 3, 4)), (4, (0, 3)), (2, (0,))])
+@pytest.mark.parametrize(("size", "stay"), [(5, (2, 3, 4)), (4, (1, 2, 3)), (3, (0, 2))])
 async def test_a_minority_waits_and_then_takes_the_majoritys_state(size, stay, autojump_clock):
     wait = [host for host in range(size) if host not in stay]
     async with open_crew(size) as crew:
@@ -155,43 +158,53 @@ async def test_a_minority_waits_and_then_takes_the_majoritys_state(size, stay, a
         assert min(await crew.stop(0)) >= 20
 
 
-async def test_without_a_quorum_the_error_says_whom_it_lacks_and_why(autojump_clock):
+@pytest.mark.parametrize("size", [2, 4])
+async def test_half_of_the_voters_is_no_majority(size, autojump_clock):
+    async with open_crew(size) as crew:
+        crew.start(*range(size), body=idle)
+        await crew.together(*range(size))
+        crew.network.partition(range(size // 2), range(size // 2, size))
+        await trio.sleep(30)
+        assert [len(generations) for generations in crew.generations.values()] == [1] * size
+        crew.network.heal()
+        assert not (await crew.together(*range(size))).recovered
+        await crew.stop(0)
+
+
+async def test_a_majority_is_found_among_voters_that_reach_only_some_others(autojump_clock):
+    async with open_crew(5) as crew:
+        crew.start(*range(5), body=idle)
+        await crew.together(*range(5))
+        crew.network.partition(1, [2, 3, 4])
+        crew.network.partition(2, [3, 4])
+        await crew.together(0, 3, 4)
+        crew.network.heal()
+        await crew.together(*range(5))
+        await crew.stop(0)
+
+
+async def test_a_cut_between_a_voter_and_an_older_member_keeps_the_voter(autojump_clock):
+    async with open_crew(3, 1) as crew:
+        crew.start(0, 1, 2, 3, body=idle)
+        await crew.together(0, 1, 2, 3)
+        crew.restart(2)
+        assert (await crew.together(0, 1, 2, 3)).members == crew.addresses(0, 1, 3, 2)
+        crew.network.partition(2, 3)
+        await crew.together(0, 1, 2)
+        crew.network.heal()
+        await crew.together(0, 1, 2, 3)
+        await crew.stop(0)
+
+
+async def test_rank_0_stays_when_an_older_member_comes_back(autojump_clock):
     async with open_crew(3) as crew:
-        crew.start(0, 1, 2, timeout=20)
+        crew.start(0, 1, 2, body=idle)
         await crew.together(0, 1, 2)
-        crew.cluster.crash(0)
-        crew.restart(1)
-        cause = only_cause((await crew.errors())[2], NoQuorum)
-    assert (cause.reached, cause.voters) == (crew.addresses(2), crew.voters)
-    assert f"{crew.voters[1]} has restarted" in cause.__notes__[0]
-    assert any(note.startswith(crew.voters[0]) and "refused" in note for note in cause.__notes__)
-
-
-async def test_a_long_wait_for_a_quorum_is_logged_once(autojump_clock, caplog):
-    async with open_crew(3) as crew:
-        crew.start(0, 1, 2)
-        await crew.together(0, 1, 2)
-        crew.cluster.crash(0)
-        crew.restart(1)
-        await crew.errors(within=400)
-    [report] = [text for text in caplog.messages if text.startswith(f"{crew.voters[2]} has waited")]
-    lacked = ", ".join(crew.addresses(0, 1))
-    assert f"60 s for a generation, with 1 of 3 voters; it lacks {lacked}\n" in report
-    assert f"{crew.voters[1]} has restarted" in report
-
-
-async def test_when_every_voter_has_restarted_the_team_starts_again(autojump_clock):
-    async with open_crew(2, 1) as crew:
-        crew.start(0, 1, 2)
-        await crew.together(0, 1, 2)
-        await trio.sleep(5)
-        crew.restart(0)
-        crew.restart(1)
-        await trio.sleep(0.2)
-        await crew.together(0, 1, 2)
-        assert crew.states[2][-1] < 5
-        assert crew.generations[2][-1].number <= 2
-        await crew.stop(2)
+        crew.network.partition(0, [1, 2])
+        await crew.together(1, 2)
+        crew.network.heal()
+        assert (await crew.together(0, 1, 2)).members == crew.addresses(1, 2, 0)
+        await crew.stop(0)
 
 
 async def test_names_may_resolve_late_and_move(autojump_clock):
@@ -216,9 +229,9 @@ async def test_names_may_resolve_late_and_move(autojump_clock):
 
 async def regroup_behind_a_firewall(crew, monkeypatch):
     """From the second generation on, member 2 reaches the others' team ports alone."""
-    crew.start(0, 1, 2, 3, timeout=60)
+    crew.start(0, 1, 2, 3, give_up_after=60)
     await crew.together(0, 1, 2, 3)
-    monkeypatch.setattr(crew.teams[2]._member.contacts, "host_of", lambda life: "rank4")
+    crew.block_mesh_ports(2, monkeypatch)
     crew.cluster.crash(3)
 
 
@@ -241,7 +254,7 @@ async def test_the_team_carries_on_once_its_mesh_ports_open(autojump_clock, monk
 
 async def test_each_member_logs_a_change_once_with_its_reason(caplog, autojump_clock):
     caplog.set_level(logging.INFO, "trio_collective")
-    async with open_crew(4) as crew:
+    async with open_crew(3, 1) as crew:
         crew.start(0, 1, 2, 3, settings=Settings(liveness=LIVENESS))
         await crew.together(0, 1, 2, 3)
         crew.teams[3].leave()
@@ -254,12 +267,16 @@ async def test_each_member_logs_a_change_once_with_its_reason(caplog, autojump_c
         await crew.together(0, 2)
         crew.cluster.crash(1)
         await crew.stop(0)
-    zero, one, two, three = crew.voters
+    zero, one, two, three = crew.addresses(0, 1, 2, 3)
+    silent = (
+        "it stopped answering; Settings.liveness is 5 s for its host, and Settings.unresponsive is "
+        "300 s for its event loop"
+    )
     said = [(r.levelname, r.message) for r in caplog.records if r.message.startswith(zero)]
     assert [(level, text.removeprefix(f"{zero} is rank 0 of ")) for level, text in said] == [
         ("INFO", f"4 in generation 1: {zero}, {one}, {two} and {three} came"),
         ("INFO", f"3 in generation 2: {three} went (it left)"),
         ("WARNING", f"2 in generation 3: {one} went (its connection closed)"),
         ("INFO", f"3 in generation 4: {one} came"),
-        ("WARNING", f"2 in generation 5: {one} went (it stopped answering)"),
+        ("WARNING", f"2 in generation 5: {one} went ({silent})"),
     ]

@@ -9,31 +9,29 @@ import trio
 import trustme
 
 from trio_collective import TLS, HandshakeError, NoQuorum, Settings
+from trio_collective._core.connect.connector import HANDSHAKE_TIME
 from trio_collective._core.wire import records
 from trio_collective._core.wire.limits import WireError
 from trio_collective._team import contacts, joining
 from trio_collective._team.agreement import Agreement
 from trio_collective._team.messages import (
-    INSIDE,
     MAX_MEMBERS,
     MAX_MESSAGE,
     VERSION,
+    WAITING,
     Introduction,
-    Plan,
+    Proposal,
+    Roster,
     Status,
     read_status,
 )
-from trio_collective._team.state import Roster
+from trio_collective._team.records import Offer, Record
 
 from ..core.wire.fuzz.mutation import mutate_lines
 from ..core.wire.test_documents import table
 from . import fuzzing
 from .script import answer_once, framed
-from .support import only_cause, open_crew
-
-
-async def idle(team, mesh):
-    await mesh.wait_stop_requested()
+from .support import idle, only_cause, open_crew
 
 
 @pytest.mark.parametrize("what", ["name", "voters", "version"])
@@ -113,10 +111,12 @@ async def test_a_restarted_member_is_not_kept_out_by_one_that_disagrees(autojump
         await crew.together(0, 1)
         crew.start(2, name="other")
         crew.restart(1)
-        await crew.together(0, 1)
         await trio.sleep(5)
+        crew.start(2, body=idle)
+        await crew.together(0, 1, 2)
         crew.teams[0].request_stop()
-        assert [host for host, error in (await crew.errors()).items() if error] == [2]
+        outcomes = await crew.cluster.outcomes()
+    assert [outcome.rank for outcome in outcomes if outcome.error] == [2]
 
 
 async def test_a_voter_under_another_spelling_of_its_address_is_told_so(autojump_clock):
@@ -166,7 +166,7 @@ async def test_strays_disturb_neither_a_founding_nor_a_generation(autojump_clock
         crew.start(0, body=idle)
         await trio.sleep(1)
         talkers = [b"GET / HTTP/1.1\r\n\r\n", b"\x16\x03\x01\x00", b"TRCO" + bytes(60), b"TR"]
-        silent = [await stray(b"") for _ in range(contacts.MAX_HANDSHAKES + 1)]
+        silent = [await stray(b"") for _ in range(300)]
         await trio.sleep(0.1)
         with trio.fail_after(0.001):
             assert await silent[0].receive_some() == b""
@@ -174,7 +174,7 @@ async def test_strays_disturb_neither_a_founding_nor_a_generation(autojump_clock
         crew.start(1, body=idle)
         first = await crew.together(0, 1, within=1)
         streams += [await stray(data) for data in talkers]
-        with trio.fail_after(contacts.HANDSHAKE_TIME):
+        with trio.fail_after(HANDSHAKE_TIME):
             assert await silent[-1].receive_some() == b""
         assert await crew.together(0, 1) is first
         for stream in streams:
@@ -202,16 +202,16 @@ ME = "a:1#t"
         {"life": "b:1#t"},
         {"phase": "asleep"},
         {"port": 2**16},
-        {"phase": INSIDE},
-        {"plan": Plan(1)},
-        {"held": -1},
-        {"promised": (2**63, 1)},
+        {"phase": WAITING},
+        {"ending": "bored"},
+        {"began": -1},
+        {"record": Record(promised=2**62)},
         {"reach": ("b:1#t", "b:1#u")},
         {"reach": ("B:1#t",)},
-        {"leavers": ("b:1#\x1b",)},
-        {"founders": tuple(f"b:{port + 1}#t" for port in range(MAX_MEMBERS + 1))},
-        {"accepted_in": (1, 1)},
-        {"accepted_in": (1, 1), "accepted": Plan(2)},
+        {"reach": ("b:1#\x1b",)},
+        {"proposal": Proposal(1, {ME: 0})},
+        {"proposal": Proposal(2**62, {ME: 1})},
+        {"proposal": Proposal(1, {f"b:{port + 1}#t": 1 for port in range(MAX_MEMBERS + 1)})},
     ],
     ids=lambda fields: ", ".join(fields),
 )
@@ -230,23 +230,8 @@ def test_every_record_is_specified_with_its_keys():
         cls.__name__: [
             field.name + "?" * (field.default is not attrs.NOTHING) for field in attrs.fields(cls)
         ]
-        for cls in (Introduction, Status, Plan, Roster)
+        for cls in (Introduction, Status, Record, Proposal, Offer, Roster)
     }
-
-
-def test_a_full_team_admits_nobody_and_does_not_stop_for_them():
-    lives = [f"host:{port + 1}#t" for port in range(MAX_MEMBERS + 1)]
-    founder = Agreement(lives[0], ["host:1"])
-    founder.update(phase="waiting")
-    founder.step()
-    for life in lives[1:]:
-        founder.heard[life] = Status(life, founder.status.founding, None, "waiting", tuple(lives))
-    founder.step()
-    assert founder.wants_change()
-    founder.update(phase="waiting")
-    founder.step()
-    assert len(founder.status.plan.members) == MAX_MEMBERS
-    assert not founder.wants_change()
 
 
 @pytest.mark.parametrize("rounds", [1, pytest.param(25, marks=pytest.mark.long)])
@@ -257,8 +242,8 @@ def test_fuzzing_seeds_and_their_mutations(rounds):
         fuzzing.team(data)
 
 
-def test_the_fuzz_target_reaches_the_votes_and_sees_their_bugs(monkeypatch):
-    monkeypatch.setattr(Agreement, "_follow", lambda *_: 1 / 0)
+def test_the_fuzz_target_reaches_the_proposals_and_sees_their_bugs(monkeypatch):
+    monkeypatch.setattr(Agreement, "accept", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         for seed in fuzzing.SEEDS:
             fuzzing.team(seed)

@@ -11,15 +11,17 @@ import trio
 
 from trio_collective import (
     CollectiveErrorGroup,
+    Deadlock,
     Desync,
+    LengthMismatch,
     NoQuorum,
     PeerClosed,
-    PeerFailed,
     Reduce,
     causes,
 )
+from trio_collective.testing import simulated
 
-from .support import count, only_cause, open_crew
+from .support import count, idle, only_cause, open_crew
 
 
 async def test_a_normal_end_with_no_change_pending_ends_the_team(autojump_clock):
@@ -91,10 +93,10 @@ async def test_a_cancelled_member_may_still_leave_under_a_shield(autojump_clock)
                             await trio.sleep(2)
                             team.leave()
 
-    async with open_crew(2) as crew:
+    async with open_crew(3) as crew:
         crew.cluster.start(main, ranks=[0])
-        crew.start(1, body=lambda team, mesh: mesh.wait_stop_requested())
-        await crew.together(1, within=3)
+        crew.start(1, 2, body=idle)
+        await crew.together(1, 2, within=4)
         await crew.stop(1)
 
 
@@ -120,13 +122,13 @@ async def test_a_stop_that_meets_a_failed_forming_still_gives_each_block_a_mesh(
                     return "gone"
                 async with generation as mesh:
                     await count(team, mesh)
-            return generation.members
+            return generation.number
 
     async with open_crew(3) as crew:
         for host in range(3):
             crew.cluster.start(main, host, ranks=[host])
         values = [outcome.value for outcome in await crew.cluster.outcomes()]
-    assert values == [crew.addresses(0, 1), crew.addresses(0, 1), "gone"]
+    assert values == [1, 1, "gone"]
 
 
 async def test_break_is_leave(autojump_clock):
@@ -140,10 +142,11 @@ async def test_break_is_leave(autojump_clock):
                     break
         return sizes
 
-    async with open_crew(2) as crew:
-        for host in range(2):
+    async with open_crew(3) as crew:
+        for host in range(3):
             crew.cluster.start(main, host, ranks=[host])
-        assert [outcome.value for outcome in await crew.cluster.outcomes()] == [[2], [2, 1]]
+        values = [outcome.value for outcome in await crew.cluster.outcomes()]
+    assert values == [[3], [3, 2], [3, 2]]
 
 
 async def test_a_member_may_leave_on_a_signal_before_there_is_any_team(autojump_clock):
@@ -166,29 +169,16 @@ async def test_a_member_may_leave_on_a_signal_before_there_is_any_team(autojump_
     assert (outcome.value, trio.current_time()) == ([], 1)
 
 
-async def test_a_leaver_that_is_cut_off_goes_all_the_same(autojump_clock, caplog):
+@pytest.mark.parametrize(("request_", "seconds"), [("leave", 0.1), ("request_stop", 10.1)])
+async def test_a_wait_for_a_majority_ends_when_asked(request_, seconds, autojump_clock):
     async with open_crew(3) as crew:
-        crew.start(0, 1, 2, body=lambda team, mesh: mesh.wait_stop_requested())
+        crew.start(0, 1, 2, body=idle)
         await crew.together(0, 1, 2)
-        crew.network.partition(2, [0, 1])
-        crew.teams[2].leave()
-        await trio.sleep(16)
-        assert "leaves without the others' knowing" in caplog.text
-        crew.teams[0].request_stop()
-        assert await crew.errors(within=1) == dict.fromkeys(range(3))
-
-
-async def test_a_leaver_does_not_wait_for_a_member_of_a_later_founding(autojump_clock, caplog):
-    async with open_crew(1, 2) as crew:
-        crew.start(0, 1, 2)
-        await crew.together(0, 1, 2)
-        crew.network.partition(0, 2)
-        crew.restart(0)
-        await crew.together(0, 1)
-        crew.teams[2].leave()
-        await trio.sleep(20)
-        assert "rank2:29400 leaves without" in caplog.text
-        await crew.stop(0)
+        crew.cluster.crash(0)
+        crew.cluster.crash(1)
+        await trio.sleep(100)
+        getattr(crew.teams[2], request_)()
+        assert await crew.errors(within=seconds) == {2: None}
 
 
 async def test_a_leaver_does_not_wait_for_a_mesh_that_has_no_quorum(autojump_clock):
@@ -205,41 +195,29 @@ async def test_a_leaver_does_not_wait_for_a_mesh_that_has_no_quorum(autojump_clo
         crew.cluster.start(main, ranks=[0])
         crew.start(1, 2)
         cause = only_cause((await crew.errors(within=11))[0], NoQuorum)
-    assert "asked to leave" in cause.__notes__[0]
+    assert "is to stop or leave" in cause.__notes__[-1]
 
 
-@pytest.mark.parametrize("delay", [0, 1], ids=["during the hand-over", "later"])
-async def test_an_exception_is_its_members_own_and_ends_the_team(delay, autojump_clock):
-    bug = KeyError("a bug")
+@pytest.mark.parametrize("delay", [0, 1], ids=["as the generation begins", "later"])
+@pytest.mark.parametrize("host", [0, 3], ids=["rank 0", "no vote"])
+async def test_an_exception_ends_only_its_own_member(host, delay, autojump_clock, caplog):
+    bug, others = KeyError("a bug"), [other for other in range(4) if other != host]
 
-    async def body(team, mesh):
-        if mesh.rank == 1:
-            if delay:
-                await trio.sleep(delay)
-            raise bug
-        await count(team, mesh)
+    async def raise_it(team, mesh):
+        if delay:
+            await trio.sleep(delay)
+        raise bug
 
-    async with open_crew(3, latency=(0.001, 0.05)) as crew:
-        crew.start(0, 1, 2, body=body)
-        errors = await crew.errors(within=3)
-    assert errors.pop(1) is bug
-    for error in errors.values():
-        assert isinstance(error, CollectiveErrorGroup)
-        assert only_cause(error, PeerFailed).type_name == "KeyError"
-    assert len(crew.generations[1]) == 1
-
-
-async def test_an_exception_reaches_those_that_were_not_in_its_mesh(autojump_clock):
-    async def body(team, mesh):
-        await trio.sleep(5)
-        raise KeyError("a bug")
-
-    async with open_crew(1, 1) as crew:
-        crew.start(0, body=body)
-        await crew.together(0)
-        crew.start(1)
-        errors = await crew.errors(within=6)
-    assert "KeyError: 'a bug'" in str(only_cause(errors[1], PeerFailed))
+    async with open_crew(3, 1, latency=(0.001, 0.02)) as crew:
+        crew.start(host, body=raise_it)
+        crew.start(*others)
+        await crew.together(*others, within=4)
+        crew.teams[1].request_stop()
+        assert await crew.errors() == dict.fromkeys(others) | {host: bug}
+    for address in crew.addresses(*others):
+        [report] = [text for text in caplog.messages if text.startswith(f"{address} goes on")]
+        assert f"without {crew.addresses(host)[0]}" in report
+        assert "in raise_it" in report and "KeyError: 'a bug'" in report
 
 
 async def test_an_exception_that_is_frozen_comes_out_as_itself(autojump_clock):
@@ -259,21 +237,49 @@ async def test_an_exception_that_is_frozen_comes_out_as_itself(autojump_clock):
         assert [outcome.value for outcome in await crew.cluster.outcomes()] == ["caught"]
 
 
-async def desync(team, mesh):
-    await mesh.world.barrier(label=mesh.rank)
+async def desync(mesh, is_odd):
+    await mesh.world.barrier(label=int(is_odd))
 
 
-async def one_returns(team, mesh):
-    if mesh.rank:
+async def wrong_length(mesh, is_odd):
+    await mesh.world.all_reduce([1] * (1 + is_odd), Reduce.SUM)
+
+
+async def returns(mesh, is_odd):
+    if not is_odd:
         await mesh.world.barrier()
 
 
-@pytest.mark.parametrize(("body", "kind"), [(desync, Desync), (one_returns, PeerClosed)])
-async def test_a_bug_in_the_calls_comes_out_on_every_member(body, kind, autojump_clock):
-    async with open_crew(2) as crew:
-        crew.start(0, 1, body=body)
-        errors = await crew.errors(within=3)
-    assert [type(causes(error)[0]) for error in errors.values()] == [kind, kind]
+async def deadlock(mesh, is_odd):
+    if mesh.rank in (1, 2):
+        await mesh.group(mesh.rank, [1, 2]).barrier()
+    await mesh.world.barrier()
+
+
+@pytest.mark.parametrize(
+    ("bug", "odd", "kinds", "ends"),
+    [
+        (desync, 3, [Desync], {3}),
+        (desync, 0, [Desync], {1, 2, 3}),
+        (wrong_length, 3, [Desync, LengthMismatch], {3}),
+        (returns, 1, [PeerClosed], {1}),
+        (deadlock, None, [Deadlock], {2}),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+@pytest.mark.trio(run=simulated(range(3)))
+async def test_a_bug_in_the_calls_ends_one_member_which_is_the_youngest(bug, odd, kinds, ends):
+    async def body(team, mesh):
+        if mesh.size == 4:
+            await bug(mesh, mesh.rank == odd)
+        team.request_stop()
+
+    async with open_crew(4, latency=(0.001, 0.01)) as crew:
+        crew.start(0, 1, 2, 3, body=body)
+        errors = await crew.errors(within=90)
+    [(host, error)] = [(host, error) for host, error in errors.items() if error]
+    assert host in ends
+    assert {type(cause) for cause in causes(error)} <= set(kinds)
 
 
 async def exits(team, mesh):
@@ -289,7 +295,7 @@ async def times_out(team, mesh):
 async def test_an_exit_or_a_timeout_is_a_loss(body, kind, autojump_clock):
     async with open_crew(3) as crew:
         crew.start(0, body=body)
-        crew.start(1, 2, body=lambda team, mesh: mesh.wait_stop_requested())
+        crew.start(1, 2, body=idle)
         await crew.together(1, 2)
         crew.teams[1].request_stop()
         errors = await crew.errors()

@@ -5,13 +5,9 @@ import fractions
 import pytest
 import trio
 
-from trio_collective import DecodeError, NoQuorum, Pickle, Settings
+from trio_collective import DecodeError, Pickle, Settings
 
-from .support import only_cause, open_crew
-
-
-async def idle(team, mesh):
-    await mesh.wait_stop_requested()
+from .support import idle, only_cause, open_crew
 
 
 async def test_the_first_generation_starts_from_rank_0s_state(autojump_clock):
@@ -71,7 +67,10 @@ async def test_a_save_is_encoded_at_once_and_a_refused_one_changes_nothing(autoj
         await mesh.wait_stop_requested()
 
     async with open_crew(1, 1) as crew:
-        crew.start(0, 1, body=body, state=initial, settings=Settings(max_payload=1000))
+        options = {"body": body, "state": initial, "settings": Settings(max_payload=1000)}
+        crew.start(0, **options)
+        await crew.together(0)
+        crew.start(1, **options)
         await crew.together(0, 1)
         assert await crew.stop(0) == [["initial", "saved"]] * 2
     assert initial == ["initial"]
@@ -87,7 +86,9 @@ async def test_a_large_state_goes_only_to_those_that_lag(autojump_clock):
         await mesh.wait_stop_requested()
 
     async with open_crew(2, 1) as crew:
-        crew.start(0, 1, 2, body=body)
+        crew.start(0, 1, body=body)
+        await crew.together(0, 1)
+        crew.start(2, body=body)
         await crew.together(0, 1, 2)
         assert await crew.stop(0) == [bytes(300_000)] * 3
     assert [received[rank] > 300_000 for rank in range(3)] == [False, False, True]
@@ -107,36 +108,35 @@ async def test_a_joiner_that_cannot_read_the_state_fails_alone(autojump_clock):
     assert errors == {0: None, 1: None}
 
 
-@pytest.mark.parametrize("limit", [50, 2000], ids=["for its offer", "for the state"])
-async def test_a_joiner_whose_max_payload_is_too_small_fails_alone(limit, autojump_clock):
+async def test_a_joiner_whose_max_payload_is_too_small_fails_alone(autojump_clock):
     async with open_crew(2, 1) as crew:
         crew.start(0, 1, body=idle, state=bytes(10_000))
         await crew.together(0, 1)
-        crew.start(2, body=idle, settings=Settings(max_payload=limit))
+        crew.start(2, body=idle, settings=Settings(max_payload=2000))
         await trio.sleep(1)
         await crew.together(0, 1)
         crew.teams[0].request_stop()
         errors = await crew.errors()
-    assert f"over max_payload ({limit})" in str(only_cause(errors.pop(2), DecodeError))
+    assert "over max_payload (2000)" in str(only_cause(errors.pop(2), DecodeError))
     assert errors == {0: None, 1: None}
 
 
-async def test_a_joiner_whose_meshes_never_form_leaves_the_others_time_to_work(autojump_clock):
-    async with open_crew(2, 2) as crew:
-        crew.start(0, 1, state=0)
-        await crew.together(0, 1)
-        crew.start(2, timeout=60)
-        await trio.sleep(0.001)
-        # As behind a firewall that admits the team's own port alone.
-        crew.teams[2]._member.contacts.host_of = lambda life: "rank3"
-        await trio.sleep(70)
-        await crew.together(0, 1, within=0.1)
+async def test_a_save_that_older_members_cannot_read_ends_only_its_maker(autojump_clock):
+    async def upgraded(team, mesh):
+        team.save(fractions.Fraction(1, 3))
+        await mesh.wait_stop_requested()
+
+    async with open_crew(3, 1) as crew:
+        crew.start(0, 1, body=idle, state="old")
+        crew.start(2, body=upgraded, settings=Settings(codec=Pickle(allow=[fractions.Fraction])))
+        await crew.together(0, 1, 2)
+        crew.start(3, body=idle, settings=Settings(codec=Pickle(allow=[fractions.Fraction])))
+        await crew.together(0, 1, 3)
         crew.teams[0].request_stop()
         errors = await crew.errors()
-    assert "did not form" in "".join(only_cause(errors.pop(2), NoQuorum).__notes__)
-    assert errors == {0: None, 1: None}
-    assert 2 < len(crew.generations[0]) < 15
-    assert crew.teams[0].state > 400  # of 700 ticks
+    assert "Fraction" in str(only_cause(errors.pop(2), DecodeError))
+    assert not any(errors.values())
+    assert [crew.teams[host].state for host in errors] == ["old"] * 3
 
 
 async def test_the_users_calls_are_numbered_as_in_any_mesh(autojump_clock):

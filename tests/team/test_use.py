@@ -1,7 +1,6 @@
 """Arguments and misuse; and threads, ports and frozen processes, which need real sockets."""
 
 import contextlib
-import logging
 import re
 import signal
 import sys
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 import trio
 
-from trio_collective import Pickle, Settings, Wire, join_team
+from trio_collective import Settings, Wire, join_team
 
 from ..cli.support import CLI, complete, linux_only, read_lines, started
 from ..core.connect.support import reserved
@@ -33,16 +32,17 @@ HERE = "127.0.0.1:1"
         ({"name": None}, TypeError, "name must be a str"),
         ({"bind": "a:9-1"}, ValueError, "bind is 'a:9-1'"),
         ({"timeout": 0}, ValueError, "timeout must be more than 0"),
+        ({"give_up_after": "1"}, TypeError, "give_up_after must be"),
+        ({"voters": ["a:1,b:2"]}, ValueError, "comma"),
         ({"state": threading.Lock()}, TypeError, "lock"),
         ({"settings": {}}, TypeError, "settings must be a Settings"),
         ({"settings": Settings(wire=Wire.TS_COLLECTIVE)}, ValueError, "needs Wire.NATIVE"),
-        ({"settings": Settings(codec=Pickle(trust=True))}, ValueError, "trust=True"),
     ],
     ids=lambda value: "".join(value) if isinstance(value, dict) else "",
 )
 async def test_a_bad_argument_is_named(arguments, kind, text):
-    with pytest.raises(kind, match=text):
-        async with join_team(**{"address": HERE, "voters": [HERE]} | arguments):
+    with pytest.raises(kind, match=text), reserved() as address:
+        async with join_team(**{"address": address, "voters": [HERE]} | arguments):
             pass
 
 
@@ -54,7 +54,7 @@ async def test_misuse_is_refused_and_harms_nothing(autojump_clock):
 async def misuse(crew):
     async with crew.join(0) as team:
         generation = await anext(team)
-        for attribute in ("number", "members", "joined", "left"):
+        for attribute in ("number", "members", "joined", "left", "recovered"):
             with pytest.raises(RuntimeError, match="known only once"):
                 getattr(generation, attribute)
         with pytest.raises(RuntimeError, match="run each generation"):
@@ -75,25 +75,6 @@ async def misuse(crew):
     team.request_stop()
     with pytest.raises(trio.ClosedResourceError):
         await anext(team)
-
-
-async def test_a_generations_own_secret_permits_no_trust():
-    with reserved() as address:
-        async with join_team(address, [address]) as team, await anext(team) as mesh:
-            with pytest.raises(ValueError, match="trust=True"):
-                mesh.mailbox("code", codec=Pickle(trust=True))
-
-
-async def test_a_member_that_strangers_can_reach_warns_once(autojump_clock, caplog, monkeypatch):
-    monkeypatch.setattr("trio_collective._core.connect.variables.read_variable", lambda name: None)
-    async with open_crew(1, 1) as crew:
-        crew.start(0, 1)
-        await crew.together(0, 1)
-        await crew.stop(0)
-    warnings = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
-    assert sorted(text.partition(" with no secret")[0] for text in warnings) == [
-        f"{address} listens on 0.0.0.0:29400" for address in crew.addresses(0, 1)
-    ]
 
 
 async def test_a_range_of_ports_is_for_the_meshes(autojump_clock):

@@ -58,7 +58,9 @@ def delay_for(known: Status, status: Status, listener: Life) -> float:
     has_met = listener in status.hears and listener not in known.hears
     if proposes or has_met or listener == status.leader or _news(known) != _news(status):
         return 0
-    return UNHURRIED if status.leader else UNHURRIED / 10
+    # While members come, who reaches whom decides who can lead.
+    is_settling = not status.leader or len(status.reach) > len(known.reach)
+    return UNHURRIED / 10 if is_settling else UNHURRIED
 
 
 def _news(one: Status) -> object:
@@ -90,6 +92,8 @@ class Agreement:
         #: The proposal that this member is inside, and whether its mesh has formed.
         self.accepted: Proposal | None = None
         self.has_formed = False
+        #: Whether a running generation should be asked to stop.
+        self.wants_change = False
         #: When `step` is due again, even if nothing has happened.
         self.wake_at = math.inf
         self._now = self._proposed_at = 0.0
@@ -194,6 +198,7 @@ class Agreement:
         is_free = me.leader == self.life and me.proposal is None and me.phase == WAITING
         if self._has_gathered(needed) and is_free:
             self._propose(needed, others)
+        self.wants_change = bool(me.ending or me.leaving) or self._would_admit(others)
 
     def invitation(self) -> tuple[Life, Proposal] | None:
         """A proposal that this member may take up, and who made it."""
@@ -219,18 +224,6 @@ class Agreement:
             return True
         return not self.has_formed and not me.hears.issuperset(accepted.members)
 
-    def wants_change(self) -> bool:
-        """Whether the running generation should be asked to stop."""
-        me = self.status
-        if me.ending or me.leaving:
-            return True
-        # Only the next leader decides, since it alone knows whom it would admit.
-        if me.leader != self.life or not self.members <= me.hears:
-            return False
-        members = [one for one in self.everyone() if one.life in self.members]
-        waiting = [one for one in self._candidates() if one.phase == WAITING]
-        return bool(choose_more(members, self._less_suspects(waiting)))
-
     def may_go(self) -> bool:
         """Whether this member's loop can end, without stranding another or losing a stop."""
         me = self.status
@@ -246,12 +239,13 @@ class Agreement:
         team = team_among(self.everyone(), self.listed) if self.durable else None
         return team is not None and self.status.record.belongs_elsewhere(team)
 
-    def awaited(self) -> list[Status]:
+    def busy_members(self) -> list[Status]:
         """The members of the last generation that have yet to come round their loops."""
-        me = self.status
         busy = [one for one in self.heard.values() if one.is_willing and one.phase != WAITING]
-        busy = [one for one in busy if one.record.promised <= me.began and self._is_member(one)]
-        return busy if self._is_member(me) else []
+        return [s for s in busy if s.record.promised <= self._latest[1] and self._is_member(s)]
+
+    def is_awaiting_members(self) -> bool:
+        return self._is_member(self.status) and bool(self.busy_members())
 
     def is_blamed_alone(self, younger: Sequence[Life]) -> bool | None:
         """Whether none of these has taken the blame for the last mesh, or None if one still may.
@@ -296,6 +290,16 @@ class Agreement:
         suspects = [s for s in others if s.address in self._suspects and s.newest >= self._latest]
         due = [one for one in suspects if self._has_passed(self._suspect(one.life).put_off_until)]
         return [one for one in others if one.address not in self._suspects] + due[:1]
+
+    def _would_admit(self, others: list[Status]) -> bool:
+        """Only the next leader stops a generation for a newcomer, as it alone knows its choice."""
+        me = self.status
+        is_running = self.accepted is not None and me.began == self.accepted.number
+        if not (is_running and me.leader == self.life and self.members <= me.hears):
+            return False
+        members = [one for one in self.everyone() if one.life in self.members]
+        waiting = [one for one in others if one.phase == WAITING]
+        return bool(choose_more(members, self._less_suspects(waiting)))
 
     def _has_gathered(self, needed: list[Status]) -> bool:
         if not needed or self.durable or team_among(needed, self.listed) is not None:

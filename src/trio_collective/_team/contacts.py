@@ -151,9 +151,9 @@ class Contacts:
             contact.scope, contact.stale_at = trio.CancelScope(), began + _STALE_DIAL
             with contact.scope:
                 if await self._dial(contact, tries):
-                    tries = _TRIES_AFTER_LOSS
+                    tries, began = _TRIES_AFTER_LOSS, trio.current_time()
                 contact.stale_at = began
-                await trio.sleep(self._endpoint.pause(tries))
+                await trio.sleep_until(began + self._endpoint.pause(tries))
                 tries += 1
         del self._contacts[contact.address]
         # Take up any that called when there was no room.
@@ -163,9 +163,14 @@ class Contacts:
     async def _dial(self, contact: _Contact, tries: int) -> bool:
         """Hear the member at this address until the connection ends. False if none answered."""
         who, hear = contact.address, functools.partial(self._hear, contact)
+        # The kernel redials a silent host ever more rarely, and a voter whose host has rebooted
+        # must be found within `GATHERING_TIME`. Only a few tries allow for a longer round trip.
+        connect_within = _STALE_DIAL if tries % 8 < 7 else 4 * _STALE_DIAL
         try:
             address = Address.parse(who, "an address")
-            return await self._endpoint.dial(who, address, self._introduce, hear, tries=tries)
+            return await self._endpoint.dial(
+                who, address, self._introduce, hear, tries=tries, connect_within=connect_within
+            )
         except HandshakeError as error:
             self._log_dispute(error)
             # A founding needs only the voters, so nobody else may end one.
@@ -178,7 +183,6 @@ class Contacts:
         agreement, patience = self._agreement, self._endpoint.settings.unresponsive
         self._check_identity(other, contact.address)
         contact.life, contact.expected, contact.host = other.life, other.life, talk.host
-        self._endpoint.note(contact.address, None)
         self.disputes.pop(contact.address, None)
         try:
             while True:

@@ -9,6 +9,10 @@ from .choosing import team_among
 from .messages import INSIDE, Status, address_of
 
 _CUTS_SHOWN: Final = 8
+_BUSY_IN: Final = {
+    True: "the last generation, where every body must heed the stop",
+    False: "its own code between two generations",
+}
 
 
 def explain_wait(agreement: Agreement, troubles: Iterable[str]) -> NoQuorum:
@@ -21,10 +25,8 @@ def explain_wait(agreement: Agreement, troubles: Iterable[str]) -> NoQuorum:
     notes = [_what_is_needed(agreement, len(counted), team)]
     notes += [_why_not_counted(voters[a], agreement.durable) for a in voters if a not in counted]
     notes += [
-        f"{one.address} is still in "
-        + ("the last generation, whose body must heed the stop" if one.phase == INSIDE else "")
-        + ("its own code between two generations" if one.phase != INSIDE else "")
-        for one in agreement.awaited()
+        f"{one.address} is still in {_BUSY_IN[one.phase == INSIDE]}"
+        for one in agreement.busy_members()
     ]
     if len(restored := [one.address for one in here if one.record.is_restored]) > 1:
         notes.append(f"{' and '.join(restored)} were each recovered; keep one, and empty the rest")

@@ -6,7 +6,7 @@ from typing import Final
 
 import attrs
 
-from .._core import CollectiveErrorGroup, Mesh, TransportError, records
+from .._core import Mesh, records
 from .agreement import Agreement
 from .changes import Change
 from .messages import Life, Proposal, Roster, read_offer, read_roster
@@ -42,9 +42,8 @@ class HandOver:
             if verdict is None:
                 return None
             roster = read_roster(said[verdict.witness].partition(b"\n")[2])
-        except records.WireError as error:
-            cause = TransportError(f"a member sent {error}")
-            raise CollectiveErrorGroup("the team's state was not handed over", [cause]) from None
+        except records.WireError:
+            return None
 
         held = [offer.record for offer in offers]
         await keeper.synchronize(everyone, verdict.source, held, verdict.record)

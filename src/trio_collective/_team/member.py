@@ -144,7 +144,7 @@ class Member:
         is_too_late = trio.current_time() >= self.presence.gives_up_at
         if self._trying is not None and (is_too_late or agreement.should_give_up()):
             self._trying.cancel()
-        if self._running and (self.presence.asked_to_leave or agreement.wants_change()):
+        if self._running and (self.presence.asked_to_leave or agreement.wants_change):
             self._running[1]()
         if self._observer is not None:
             self._observer(self)

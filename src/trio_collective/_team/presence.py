@@ -70,7 +70,7 @@ class Presence:
         self.contacts.publish()
 
         is_to_end = self.asked_to_leave or agreement.status.ending
-        if is_to_end and self.waiting_since is not None and not agreement.awaited():
+        if is_to_end and self.waiting_since is not None and not agreement.is_awaiting_members():
             self._linger_until = min(self._linger_until, now + LINGER)
         else:
             self._linger_until = math.inf

@@ -54,8 +54,9 @@ class SavedState:
 
         # A member that is older than the source and as up to date lacks only some last saves. If
         # it cannot read those, the source ends, so that one upgraded member cannot end the rest.
-        outranks_source = lags[group.index] and group.index < source
-        outranks_source &= self.record.established and self.record.synced == records[source].synced
+        own, newest = self.record, records[source]
+        is_peer = own.established and (own.team, own.synced) == (newest.team, newest.synced)
+        outranks_source = is_peer and lags[group.index] and group.index < source
         value, complaint = None, ""
         try:
             value = self._settings.codec.decode(encoded)
