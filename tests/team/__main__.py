@@ -5,9 +5,9 @@ import sys
 import time
 from collections import Counter
 
-from . import model, stack
+from . import model, stack, walk
 
-SIMULATORS = {"model": model.run_seed, "stack": stack.run_seed}
+SIMULATORS = {"walk": walk.run_seed, "model": model.run_seed, "stack": stack.run_seed}
 
 
 def main():

@@ -326,11 +326,8 @@ class Model:
         process.agreement.accept(proposer, proposal)
         key = (proposal.number, *proposal.ports.items())
         mesh = process.mesh = self.meshes.get(key) or self.meshes.setdefault(key, Mesh(proposal))
-        self.store_promise(process, proposal.number, lambda: self._connect(process, mesh))
-
-    def store_promise(self, process, number, then):
-        keeper = process.keeper
-        self.write(process, attrs.evolve(keeper.record, promised=number), keeper.state, then)
+        record = attrs.evolve(process.keeper.record, promised=proposal.number)
+        self.write(process, record, process.keeper.state, lambda: self._connect(process, mesh))
 
     def _connect(self, process, mesh):
         if process.flaw != "firewalled":

@@ -1,22 +1,17 @@
 """Each safeguard of the protocol, and a way to take it out."""
 
-import contextlib
 import re
 from unittest import mock
 
 import attrs
 
-from trio_collective._team import agreement, choosing, records
+from trio_collective._team import agreement, records
 from trio_collective._team.agreement import Agreement
 
-from . import model
+from . import model, walk
 from .oracle import Broken
 
 judge, majority_team = records.judge, records.majority_team
-
-
-def counting_with(replacement):
-    return [(module, "majority_team", replacement) for module in (records, choosing)]
 
 
 def majority_of_those_present(voters, listed):
@@ -35,7 +30,7 @@ def judging_with(change):
         verdict = judge(offers, *arguments)
         return verdict and attrs.evolve(verdict, **change(verdict, offers))
 
-    return [(records, "judge", altered)]
+    return records, "judge", altered
 
 
 def established_at_once(verdict, offers):
@@ -51,91 +46,102 @@ def judge_with_no_memory(offers, *arguments):
     return judge([attrs.evolve(offer, recovered=False) for offer in offers], *arguments)
 
 
-def store_in_two_writes(self, process, record, state, then):
-    self.write(process, record, process.keeper.state, lambda: self.write(process, record, state, then))
+def admit_everyone(chosen, others):
+    return [one for one in others if one not in chosen]
 
 
-#: For each safeguard: what takes it out, what the oracle then finds, and a seed that shows it.
+def store_in_two_writes(self, keeper, record, state):
+    keeper.record = record
+    yield
+    keeper.state = state
+
+
+#: For each safeguard: its simulator, what takes it out, what is then found, and a seed to look from.
 SAFEGUARDS = {
     "a majority of all the listed voters": (
-        counting_with(majority_of_those_present),
+        walk,
+        (records, "majority_team", majority_of_those_present),
         "a minority went on",
         0,
     ),
     "no vote for a voter that forgot": (
-        counting_with(majority_with_those_that_forgot),
-        "a lost save|two memberships",
+        walk,
+        (records, "majority_team", majority_with_those_that_forgot),
+        "a lost save",
+        0,
+    ),
+    "a number above every promise": (
+        walk,
+        (records, "may_promise", lambda record, number: True),
+        "two memberships",
         0,
     ),
     "the promise on disk": (
-        [(model.DiskModel, "store_promise", lambda self, process, number, then: then())],
-        "a lost save|two memberships|two states",
+        walk,
+        (walk.Walk, "store_promise", lambda *_: None),
+        "a lost save|two memberships",
         0,
     ),
     "generation before length": (
-        [(records, "newness", lambda record: record.position)],
+        walk,
+        (records, "newness", lambda record: record.position),
         "a lost save",
         0,
     ),
     "one write for state and number": (
-        [(model.DiskModel, "store_state", store_in_two_writes)],
+        walk,
+        (walk.Walk, "store_state", store_in_two_writes),
         "a lost save",
         0,
     ),
-    "every voter has the id before any is established": (
-        judging_with(established_at_once),
-        "a stranded member",
-        0,
-    ),
     "a new id after a recovery": (
+        walk,
         judging_with(under_the_old_id),
         "a lost save|two memberships",
         0,
     ),
     "a recovery is reported": (
+        walk,
         judging_with(lambda verdict, offers: {"recovered": False}),
         "a lost save",
         0,
     ),
-    "even if its own generation never begins": (
-        [(records, "judge", judge_with_no_memory)],
+    "and by the next generation if its own never begins": (
+        walk,
+        (records, "judge", judge_with_no_memory),
         "a lost save",
         0,
     ),
-    "a wait for members with no vote": ([(agreement, "GATHERING_TIME", 0)], "a lost save", 0),
+    "every voter has the id before any is established": (
+        model,
+        judging_with(established_at_once),
+        "a stranded member",
+        0,
+    ),
+    "a wait for members with no vote": (model, (agreement, "GATHERING_TIME", 0), "a lost save", 0),
     "admit only who reaches everyone": (
-        [(agreement, "choose_more", lambda chosen, others: [o for o in others if o not in chosen])],
+        model,
+        (agreement, "choose_more", admit_everyone),
         "endless generations",
         0,
     ),
     "a failing newcomer is put off": (
-        [(Agreement, "_less_suspects", lambda self, others: others)],
-        "a stalled team|endless generations",
+        model,
+        (Agreement, "_less_suspects", lambda self, others: others),
+        "a stalled team|endless",
         0,
     ),
-    "a newcomer has a time limit": (
-        [(agreement, "JOINING_TIME", 1000)],
-        "a stalled team",
-        0,
-    ),
-    "a stop is passed on before its member goes": (
-        [(Agreement, "may_go", lambda self: self.status.ending or self.status.leaving)],
-        "a stop that was missed",
-        0,
-    ),
+    "a newcomer has a time limit": (model, (agreement, "JOINING_TIME", 1000), "a stalled team", 0),
 }
 
 
-def seeds_that_fail_without(safeguard, seeds):
-    removals, finding, _ = SAFEGUARDS[safeguard]
-    with contextlib.ExitStack() as stack:
-        for removal in removals:
-            stack.enter_context(mock.patch.object(*removal))
-        for seed in seeds:
+def first_seed_that_fails_without(safeguard, count):
+    simulator, removal, finding, first = SAFEGUARDS[safeguard]
+    with mock.patch.object(*removal):
+        for seed in range(first, first + count):
             try:
-                model.run_seed(seed)
+                simulator.run_seed(seed)
             except Broken as broken:
                 if re.match(finding, str(broken)):
-                    yield seed
-            except AssertionError:
-                pass
+                    return seed
+    return None
