@@ -22,7 +22,9 @@ def test_version():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("", "required: {run,check,trace}"),
+        ("", "required: {run,check,trace,as-gloo,recover}"),
+        ("as-gloo --", "as-gloo needs a command"),
+        ("recover", "required: DIRECTORY"),
         ("run true", "required: -n"),
         ("run -n 2", "run needs a command"),
         ("run -n 0 true", "from 1 to 4096"),

@@ -1,15 +1,19 @@
 """The `trio-collective` command."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import attrs
 
 from .._core import MAX_RANKS
+
+N = TypeVar("N", int, float)
 
 _GRACE = 5.0
 
@@ -104,9 +108,6 @@ def _build_parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="write a trace of every call, for Perfetto, and say who kept the others waiting",
     )
-    running.add_argument(
-        "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments"
-    )
 
     checking = actions.add_parser(
         "check",
@@ -151,9 +152,10 @@ def _build_parser() -> argparse.ArgumentParser:
         'torch process group that is asked for as "gloo" is served by trio-collective.',
         usage="%(prog)s COMMAND...",
     )
-    replacing.add_argument(
-        "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments"
-    )
+    for action in (running, replacing):
+        action.add_argument(
+            "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program, with arguments"
+        )
 
     recovering = actions.add_parser(
         "recover",
@@ -172,35 +174,25 @@ def _version() -> str:
         return "(not installed)"
 
 
-def _size(text: str) -> int:
-    try:
-        if 1 <= (size := int(text)) <= MAX_RANKS:
-            return size
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of ranks from 1 to {MAX_RANKS}")
-
-
 def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # A shell leaves the tilde in --trace=~/trace.json.
 
 
-def _count(text: str) -> int:
-    try:
-        if (count := int(text)) >= 0:
-            return count
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+def _number(kind: type[N], is_valid: Callable[[N], bool], expected: str) -> Callable[[str], N]:
+    """An argument's type, which says what it expects in place of naming a Python type."""
+
+    def parse(text: str) -> N:
+        with contextlib.suppress(ValueError):
+            if is_valid(number := kind(text)):
+                return number
+        raise argparse.ArgumentTypeError(f"{text!r} is not {expected}")
+
+    return parse
 
 
-def _seconds(text: str) -> float:
-    try:
-        if (seconds := float(text)) > 0:
-            return seconds
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+_size = _number(int, lambda n: 1 <= n <= MAX_RANKS, f"a number of ranks from 1 to {MAX_RANKS}")
+_count = _number(int, lambda n: n >= 0, "a whole number from 0 up")
+_seconds = _number(float, lambda n: n > 0, "a positive number of seconds")
 
 
 def _check_command(timeout: float) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from typing import Self
 import trio
 
 from .api.mesh import Mesh
-from .connect.address import Address, Bind, is_literal, is_loopback, parse_bind
+from .connect.address import Address, Bind, is_literal, is_own_machine, parse_bind
 from .connect.connector import Connector, Introduce, T, Talk
 from .connect.credentials import Credentials, find_credentials
 from .connect.listener import Listener, listen_at, listen_everywhere, require_trio
@@ -27,9 +27,13 @@ class Endpoint(Connector):
     """
 
     def __init__(
-        self, sock: trio.socket.SocketType, ports: range, settings: Settings, proof: Credentials
+        self,
+        sock: trio.socket.SocketType,
+        ports: range,
+        settings: Settings,
+        credentials: Credentials,
     ) -> None:
-        super().__init__(proof, settings.liveness, _EXPECTED_CALLERS)
+        super().__init__(credentials, settings.liveness, _EXPECTED_CALLERS)
         #: The caller's settings, completed from the environment.
         self.settings = settings
         self._socket, self._meshes = sock, Bind(sock.getsockname()[0], ports)
@@ -56,7 +60,7 @@ class Endpoint(Connector):
             bound, ports = Bind.at(bound.host, 0), bound.ports
         if bound is not None:
             sock = await listen_at(bound.or_port(own.port))
-        elif is_literal(own.host) or is_loopback(own.host):
+        elif is_literal(own.host) or is_own_machine(own.host):
             sock = await listen_at(Bind.at(own.host, own.port))
         else:
             # A pod's own name may not resolve yet, and Debian maps a machine's own to loopback.

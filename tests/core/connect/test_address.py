@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from trio_collective._core.connect.address import (
     Address,
     is_literal,
-    is_loopback,
+    is_own_machine,
     is_wildcard,
     parse_address,
 )
@@ -123,6 +123,7 @@ def test_what_is_accepted_reads_back_and_cannot_choke_the_resolver(text):
     ("host", "literal", "loopback", "wildcard"),
     [
         ("127.0.1.1", True, True, False),
+        ("127.1.0.1", True, False, False),
         ("::1", True, True, False),
         ("::ffff:127.0.0.1", True, True, False),
         ("LocalHost.", False, True, False),
@@ -134,4 +135,8 @@ def test_what_is_accepted_reads_back_and_cannot_choke_the_resolver(text):
     ],
 )
 def test_kinds_of_host(host, literal, loopback, wildcard):
-    assert (is_literal(host), is_loopback(host), is_wildcard(host)) == (literal, loopback, wildcard)
+    assert (is_literal(host), is_own_machine(host), is_wildcard(host)) == (
+        literal,
+        loopback,
+        wildcard,
+    )

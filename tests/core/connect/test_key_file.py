@@ -11,6 +11,7 @@ import trio
 import trio.testing
 
 from trio_collective import HandshakeError, Settings, Wire, join_mesh, wrap_streams
+from trio_collective._core.connect import secret
 from trio_collective._core.connect.secret import read_key_file
 from trio_collective._core.connect.variables import environment
 from trio_collective.testing import open_cluster, run_ranks
@@ -78,14 +79,14 @@ def test_the_key_is_private_whatever_the_umask(key):
 
 
 def test_ranks_that_all_make_a_key_at_once_get_the_same_one(key, monkeypatch):
-    ranks, link = 16, os.link
+    ranks, link = 16, secret._put_in_place
     all_have_a_draft = threading.Barrier(ranks, timeout=30)
 
     def link_together(*paths):
         all_have_a_draft.wait()
         link(*paths)
 
-    monkeypatch.setattr(os, "link", link_together)
+    monkeypatch.setattr(secret, "_put_in_place", link_together)
     with ThreadPoolExecutor(ranks) as pool:
         keys = set(pool.map(lambda _: read_key_file(), range(ranks)))
     assert keys == {key.read_bytes().strip()}
@@ -93,8 +94,7 @@ def test_ranks_that_all_make_a_key_at_once_get_the_same_one(key, monkeypatch):
 
 
 def test_a_link_that_nfs_repeats_and_so_reports_as_failed_still_counts(key, monkeypatch):
-    link = os.link
-    monkeypatch.setattr(os, "link", lambda *paths: (link(*paths), link(*paths)))
+    monkeypatch.setattr(secret, "_put_in_place", lambda *paths: (os.link(*paths), os.link(*paths)))
     assert read_key_file() == key.read_bytes().strip()
 
 

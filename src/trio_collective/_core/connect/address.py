@@ -100,18 +100,15 @@ def is_literal(host: str) -> bool:
     return _literal(host) is not None
 
 
-def is_loopback(host: str) -> bool:
-    """Whether `host` means this machine, wherever it is read."""
+def is_own_machine(host: str) -> bool:
+    """Whether `host` means this machine, wherever it is read.
+
+    Of 127/8 only 127.0/16 counts, since the fake network has its separate hosts in the rest.
+    """
     literal = _literal(host)
     if literal is None:
         return host.lower().removesuffix(".") == "localhost"
-    return literal.is_loopback
-
-
-def is_own_machine(host: str) -> bool:
-    """As `is_loopback`, less the rest of 127/8, where the fake network has its separate hosts."""
-    literal = _literal(host)
-    return is_loopback(host) and (literal is None or literal.packed[1] == 0)
+    return literal.is_loopback and literal.packed[1] == 0
 
 
 def is_wildcard(host: str) -> bool:

@@ -136,38 +136,44 @@ class _Role:
 
 
 class _Leader(_Role):
-    async def run(self) -> None:
-        attempt, launch = self._attempt, self._launch
-        attempt.identity = secrets.token_hex(16)
-        own = None
-        with contextlib.ExitStack() as listening:
-            async with contextlib.AsyncExitStack() as turn:
-                with trio.move_on_at(attempt.deadline) as timeout:
-                    if launch.rendezvous is not None:
-                        await turn.enter_async_context(self._take_turn(launch.rendezvous))
-                        await self._listen_at(launch.rendezvous, self._request.bind, self._sockets)
-                        if own := await self._listen_on_interface():
-                            listening.enter_context(own)
-                    elif isinstance(self._key, MasterKey) and not launch.agent_serves:
-                        await self._serve_store(self._key)
-                    if self._key is not None:
-                        await self._publish(self._key)
-                if timeout.cancelled_caught:
-                    return self._engine.fail(self._engine.session.overdue())
-                rendezvous = Rendezvous(attempt, self._request, published=self._key is not None)
-                await rendezvous.serve(self._sockets, own and Address(*own.getsockname()[:2]))
-                # Free MASTER_PORT before any rank enters, since one may then serve a store there.
-                self.close()
-            await Forming(attempt).over_tcp(own, {})
+    #: Where the other ranks dial this one, if they do not stay on the rendezvous's connections.
+    _own: trio.socket.SocketType | None = None
 
-    async def _listen_on_interface(self) -> trio.socket.SocketType | None:
-        """A socket on the chosen interface, unless the rendezvous is served only there."""
-        interface = self._request.interface
-        if interface is None or {sock.getsockname()[0] for sock in self._sockets} == {interface}:
-            return None
-        bind = self._request.bind
-        ports = bind.ports if bind is not None and len(bind.ports) > 1 else range(1)
-        return await listen_at(Bind(interface, ports))
+    async def run(self) -> None:
+        self._attempt.identity = secrets.token_hex(16)
+        try:
+            await self._serve_rendezvous()
+            await Forming(self._attempt).over_tcp(self._own, {})
+        finally:
+            if self._own is not None:
+                self._own.close()
+
+    async def _serve_rendezvous(self) -> None:
+        attempt, launch = self._attempt, self._launch
+        async with contextlib.AsyncExitStack() as stack:
+            with trio.move_on_at(attempt.deadline) as timeout:
+                if launch.rendezvous is not None:
+                    await stack.enter_async_context(self._take_turn(launch.rendezvous))
+                    await self._listen_at(launch.rendezvous, self._request.bind, self._sockets)
+                    await self._listen_on_interface()
+                elif isinstance(self._key, MasterKey) and not launch.agent_serves:
+                    await self._serve_store(self._key)
+                if self._key is not None:
+                    await self._publish(self._key)
+            if timeout.cancelled_caught:
+                return self._engine.fail(self._engine.session.overdue())
+            own = None if self._own is None else Address(*self._own.getsockname()[:2])
+            rendezvous = Rendezvous(attempt, self._request, published=self._key is not None)
+            await rendezvous.serve(self._sockets, own)
+            # Free MASTER_PORT before any rank enters, since one may then serve a store there.
+            self.close()
+
+    async def _listen_on_interface(self) -> None:
+        """Listen on the chosen interface too, unless the rendezvous is served only there."""
+        interface, bind = self._request.interface, self._request.bind
+        if interface and {sock.getsockname()[0] for sock in self._sockets} != {interface}:
+            ports = bind.ports if bind is not None and len(bind.ports) > 1 else range(1)
+            self._own = await listen_at(Bind(interface, ports))
 
     @contextlib.asynccontextmanager
     async def _take_turn(self, address: Address) -> AsyncIterator[None]:

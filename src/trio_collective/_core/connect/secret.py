@@ -8,6 +8,7 @@ import secrets
 import stat
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Final
 
@@ -64,8 +65,7 @@ def read_key_file() -> bytes:
             raise FileNotFoundError("this user has no home directory")
         if not path.exists():
             _make_key_file(path)
-        _check_private(path)
-        if not (key := clean_secret(path.read_bytes())):
+        if not (key := clean_secret(_read_private(path))):
             raise OSError("it is empty; delete it to have a new one made")
     except OSError as error:
         if error.errno in (errno.EMFILE, errno.ENFILE):
@@ -78,10 +78,9 @@ def read_key_file() -> bytes:
 
 
 def _make_key_file(path: Path) -> None:
-    """Write a key under another name and link it into place, so that no rank reads half of one.
+    """Write a key under another name and then put it in place, so that no rank reads half of one.
 
-    Unlike a rename, a link never replaces a file, and it is atomic on NFS too. So when many ranks
-    do this at once, the first link wins and every rank then reads that one.
+    When many ranks do this at once, the first one wins, and every rank then reads that key.
     """
     path.parent.mkdir(mode=0o700, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=path.parent)  # Its mode is 0600.
@@ -91,14 +90,29 @@ def _make_key_file(path: Path) -> None:
             file.flush()
             os.fsync(descriptor)
         with contextlib.suppress(FileExistsError):
-            os.link(draft, path)
+            _put_in_place(draft, path)
     finally:
-        os.unlink(draft)
+        Path(draft).unlink(missing_ok=True)
 
 
-def _check_private(path: Path) -> None:
-    # Windows has no modes. There the file inherits the access list of the user's profile.
-    if sys.platform != "win32":
+if sys.platform == "win32":
+    # Here a rename never replaces a file, and a link could not be removed while a rank reads it.
+    _put_in_place = os.rename
+
+    def _read_private(path: Path) -> bytes:
+        """The file is as private as the user's profile, whose access list it inherits."""
+        for _ in range(100):
+            # The rank that is renaming the file keeps others out for a moment.
+            with contextlib.suppress(PermissionError):
+                return path.read_bytes()
+            time.sleep(0.01)
+        return path.read_bytes()
+
+else:
+    # Unlike a rename, a link never replaces a file. It is atomic on NFS too.
+    _put_in_place = os.link
+
+    def _read_private(path: Path) -> bytes:
         status = path.stat()
         # Whoever owns the home can run code as its user anyway. That may be someone else when a
         # home is mounted into a container, or when NFS maps root to another user.
@@ -106,3 +120,4 @@ def _check_private(path: Path) -> None:
             raise PermissionError("it belongs to another user")
         if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
             raise PermissionError("other users have access to it; run `chmod 600` on it")
+        return path.read_bytes()
