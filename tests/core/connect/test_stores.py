@@ -12,6 +12,7 @@ import trio
 
 from trio_collective import ConnectTimeout, HandshakeError, Pickle, Settings, Wire, join_mesh
 from trio_collective._core.connect import credentials, joining
+from trio_collective._core.connect.attempt import Attempt
 from trio_collective._core.connect.stores import Invitation
 from trio_collective._core.connect.variables import environment
 from trio_collective._core.opening import join_process_group
@@ -93,6 +94,18 @@ async def test_an_address_that_someone_else_wrote_to_the_store_gets_no_usable_pr
     )
     assert "was turned away" in str(leader.cause(ConnectTimeout))
     assert f"at {ip(2)}:5000 has a different secret" in str(follower.cause(HandshakeError))
+
+
+@seeds(1)
+async def test_a_host_name_in_capitals_is_published_and_followed(monkeypatch):
+    def look_up(name):
+        return ["127.0.1.1" if this_host().name == name.lower() else ip(0)]
+
+    hello = Attempt.hello
+    monkeypatch.setattr(Attempt, "hello", lambda own: attrs.evolve(hello(own), host="RANK0"))
+    store = DictStore()
+    assert_formed(await run_hosts(*members(by_store, 2, store=store), look_up=look_up))
+    assert [b'"RANK0:' in value for value in store.values()] == [True]
 
 
 @seeds(1)

@@ -1,4 +1,9 @@
-"""Connects every pair of ranks: each dials the lower ranks, and accepts the higher."""
+"""Connects every pair of ranks: each dials the lower ranks, and accepts the higher.
+
+On each connection the dialler sends its hello, and the acceptor checks that claim and answers with
+its own. Both then attach the connection to their engines, so from that moment a failure on either
+side reaches the other. Once a rank has all its peers, it waits until each of them has too.
+"""
 
 import contextlib
 import functools
@@ -22,7 +27,7 @@ from .connector import no_introduction
 from .conversation import Conversation, HungUp, Stranger
 
 
-def dispute(attempt: Attempt, caller: Hello, earlier: Hello | None) -> str | None:
+def check_claim(attempt: Attempt, caller: Hello, earlier: Hello | None) -> str | None:
     """What is wrong with a caller's claim, given any earlier claim to the same rank."""
     own, claimant = attempt.hello(), attempt.claimant
     if caller.size != own.size:
@@ -48,15 +53,17 @@ async def refuse(conversation: Conversation, reason: str) -> NoReturn:
     raise HandshakeError(reason)
 
 
-def dialable(host: str, port: int) -> Address:
-    """An address that a peer sent. The resolver meets a malformed name with no `OSError`."""
+def peer_address(host: str, port: int) -> Address:
+    """Check an address that a peer sent: for a malformed name the resolver raises no `OSError`."""
     try:
         return parse_address(str(Address(host, port)), "an address")
     except ValueError:
         raise WireError(f"an address that cannot be dialled: {host[:100]!r}") from None
 
 
-def obey(attempt: Attempt, conversation: Conversation, answer: Handshake, sender: int) -> None:
+def act_on_refusal(
+    attempt: Attempt, conversation: Conversation, answer: Handshake, sender: int
+) -> None:
     """Act on an answer that is not the one hoped for. `HungUp` means: try again."""
     if isinstance(answer, TryLater):
         # Under a key of its own, since the next try's "connection refused" would explain less.
@@ -182,7 +189,7 @@ class Forming:
         await conversation.send(self._attempt.hello())
         answer = await conversation.receive()
         if not isinstance(answer, Hello):
-            return obey(self._attempt, conversation, answer, rank)
+            return act_on_refusal(self._attempt, conversation, answer, rank)
         if answer.rank != rank:
             # Attached all the same, so that it hears why this rank leaves.
             if answer.rank not in engine.peers and 0 <= answer.rank < engine.rank:
@@ -210,7 +217,7 @@ class Forming:
         self, conversation: Conversation, caller: Hello, expected: int | None = None
     ) -> None:
         attempt, own = self._attempt, self._attempt.hello()
-        problem = dispute(attempt, caller, self._claims.get(caller.rank))
+        problem = check_claim(attempt, caller, self._claims.get(caller.rank))
         if problem is None and expected not in (None, caller.rank):
             problem = f"rank {own.rank}'s stream to rank {expected} leads to "
             problem += attempt.claimant(caller)

@@ -28,7 +28,7 @@ from .address import Address, Bind, is_literal, is_own_machine, is_wildcard
 from .attempt import Attempt
 from .connector import no_introduction
 from .conversation import Conversation, HungUp
-from .forming import Forming, dialable, obey
+from .forming import Forming, act_on_refusal, peer_address
 from .listener import (
     NOT_LOCAL,
     Sockets,
@@ -48,6 +48,7 @@ from .stores import Invitation, MasterKey, StoreKey
 _WHO: Final = "the rendezvous"
 #: Seconds for which an invitation that cannot be followed is taken for an earlier attempt's.
 _MAYBE_STALE: Final = 10.0
+#: How many looks at a store come before the usual pauses, each half as long as the next.
 _QUICK_LOOKS: Final = 4
 #: The rendezvous that this run serves, each with its mesh's name and an event for its end.
 _serving: Final = trio.lowlevel.RunVar[dict[Address, tuple[str, trio.Event]]]("serving")
@@ -99,7 +100,8 @@ class _Role:
         attempt = self._attempt
         shared = attempt.credentials.source is Source.STORE
         if secret := (invitation.secret.encode() if shared else self._own_secret):
-            tied = hmac.digest(secret, str(invitation.address).encode(), "sha256")
+            # In lower case, since reading an address puts its host name in lower case.
+            tied = hmac.digest(secret, str(invitation.address).lower().encode(), "sha256")
             attempt.credentials = attempt.credentials._replace(secret=tied)
         attempt.identity = invitation.identity
 
@@ -154,7 +156,7 @@ class _Leader(_Role):
             with trio.move_on_at(attempt.deadline) as timeout:
                 if launch.rendezvous is not None:
                     await stack.enter_async_context(self._take_turn(launch.rendezvous))
-                    await self._listen_at(launch.rendezvous, self._request.bind, self._sockets)
+                    await self._listen_for(launch.rendezvous, self._request.bind, self._sockets)
                     await self._listen_on_interface()
                 elif isinstance(self._key, MasterKey) and not launch.agent_serves:
                     await self._serve_store(self._key)
@@ -207,8 +209,8 @@ class _Leader(_Role):
                 self._attempt.note(address, None)
                 return targets
 
-    async def _listen_at(self, address: Address, bind: Bind | None, sockets: Sockets) -> None:
-        """Add to `sockets` what it takes to be reached at `address`."""
+    async def _listen_for(self, address: Address, bind: Bind | None, sockets: Sockets) -> None:
+        """Listen wherever the callers of a fixed `address` arrive, adding to `sockets`."""
         if bind is not None:
             # The others could not know which port of a range was free, so a range is no port.
             port = bind.ports[0] if len(bind.ports) == 1 else 0
@@ -245,7 +247,7 @@ class _Leader(_Role):
     async def _serve_store(self, key: MasterKey) -> None:
         """Serve the store at MASTER_ADDR, as `init_process_group` would, unless that has."""
         try:
-            await key.serve(lambda sockets: self._listen_at(key.address, None, sockets))
+            await key.serve(lambda sockets: self._listen_for(key.address, None, sockets))
         except OSError as error:
             if error.errno not in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
                 raise
@@ -389,12 +391,12 @@ class _Follower(_Role):
         finally:
             attempt.note(_WHO, None)
         if not isinstance(answer, Table):
-            return obey(attempt, conversation, answer, 0)
+            return act_on_refusal(attempt, conversation, answer, 0)
         # The table ends with the rank below this one, and begins with rank 0 or rank 1.
         first = engine.rank - len(answer.addresses)
         if first not in (0, 1):
             raise WireError(f"a table of {len(answer.addresses)} addresses")
-        table = [dialable(*address) for address in answer.addresses]
+        table = [peer_address(*address) for address in answer.addresses]
         attempt.note(conversation.where, None)
         attempt.identity = answer.hello.attempt
         if first == 1:
@@ -411,4 +413,4 @@ class _Follower(_Role):
             while isinstance(answer := await conversation.receive(), RollCall):
                 pass
             if isinstance(answer, Failure) and answer.causes:
-                obey(self._attempt, conversation, answer, 0)
+                act_on_refusal(self._attempt, conversation, answer, 0)

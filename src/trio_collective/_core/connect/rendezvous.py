@@ -21,7 +21,7 @@ from ..wire.limits import WireError
 from .address import Address, is_own_machine
 from .attempt import Attempt
 from .conversation import Conversation, HungUp, Stranger
-from .forming import dialable, dispute, refuse
+from .forming import check_claim, peer_address, refuse
 from .request import JoinRequest
 
 #: Seconds, beyond a round trip, in which a registered rank must answer or lose its place.
@@ -108,7 +108,7 @@ class Rendezvous:
         """Fail if a rank listens on loopback, and one that must dial it is on another machine."""
         diallers: dict[str, int] = {}
         for rank, entry in sorted(self._entries.items(), reverse=True):
-            address = dialable(*entry.claim.address)
+            address = peer_address(*entry.claim.address)
             elsewhere = (other for machine, other in diallers.items() if machine != entry.machine)
             if is_own_machine(address.host) and (other := next(elsewhere, None)) is not None:
                 name, claimant = self._attempt.name, self._attempt.claimant(entry.claim.hello)
@@ -185,7 +185,7 @@ class Rendezvous:
         if claim.name != self._name:
             await conversation.send(TryLater(f"it serves the mesh named {self._name!r}"))
             raise Stranger(f"looks for the mesh named {claim.name!r}")
-        dialable(*claim.address)
+        peer_address(*claim.address)
         return claim
 
     async def _admit(self, conversation: Conversation, claim: Register) -> None:
@@ -198,11 +198,11 @@ class Rendezvous:
             await refuse(conversation, f"{attempt.claimant(claim.hello)} {speaks}")
         self._disputes += 1
         try:
-            if problem := dispute(attempt, claim.hello, None):
+            if problem := check_claim(attempt, claim.hello, None):
                 await refuse(conversation, problem)
             while earlier := self._entries.get(rank):
                 if await self._is_alive(earlier):
-                    problem = dispute(attempt, claim.hello, earlier.claim.hello)
+                    problem = check_claim(attempt, claim.hello, earlier.claim.hello)
                     await refuse(conversation, str(problem))
                 self._remove(earlier)
         except HandshakeError as error:

@@ -1,4 +1,10 @@
-"""One key in a store of torch's, through which rank 0 says where it listens."""
+"""One key in a store of torch's, through which rank 0 says where it listens.
+
+A store's calls block and cannot be interrupted, so each runs in a worker thread, which is abandoned
+if the caller is cancelled. Much of the care here keeps such a thread from harming a later attempt.
+`StoreKey` uses a store that the program has. `MasterKey` connects to the one at MASTER_ADDR by
+itself, and on rank 0 serves it if nothing else does.
+"""
 
 import importlib.util
 import json
