@@ -38,6 +38,7 @@ from ._core import (
     placement,
     wrap_streams,
 )
+from ._replica import Replica, ResultLost, open_replica
 from ._team import Generation, Team, join_team
 
 __all__ = [
@@ -69,6 +70,8 @@ __all__ = [
     "Pickle",
     "Placement",
     "Reduce",
+    "Replica",
+    "ResultLost",
     "Settings",
     "Tag",
     "Team",
@@ -79,6 +82,7 @@ __all__ = [
     "join_mesh",
     "join_team",
     "open_mesh",
+    "open_replica",
     "placement",
     "wrap_streams",
 ]

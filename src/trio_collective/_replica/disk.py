@@ -1,13 +1,16 @@
 """Runs a member's disk jobs off the event loop, one at a time and in order."""
 
+import math
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Final
 
 import trio
 
+Job = Callable[[], None]
 
-async def _run_in_thread(job: Callable[[], None]) -> None:
+
+async def _run_in_thread(job: Job) -> None:
     # The default limiter is shared with the user's threads, which could keep a write waiting.
     await trio.to_thread.run_sync(job, limiter=trio.CapacityLimiter(1))
 
@@ -15,6 +18,41 @@ async def _run_in_thread(job: Callable[[], None]) -> None:
 #: Runs one blocking job, and raises what it raises. The tests' kit sets its own for each rank,
 #: which takes virtual time and uses no thread. If it is cancelled, the job has run whole or not
 #: at all.
-disk_runner: Final[ContextVar[Callable[[Callable[[], None]], Awaitable[None]]]] = ContextVar(
+disk_runner: Final[ContextVar[Callable[[Job], Awaitable[None]]]] = ContextVar(
     "disk_runner", default=_run_in_thread
 )
+
+
+def is_simulated() -> bool:
+    """Whether the tests' kit runs the jobs. It cuts no power, so nothing needs to be flushed."""
+    return disk_runner.get() is not _run_in_thread
+
+
+class Disk:
+    """A queue of jobs. A job runs even if its caller is cancelled, and before any later job.
+
+    So what a member has in memory is what its disk will hold, whenever a generation fails.
+    """
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._queue, self._jobs = trio.open_memory_channel[tuple[Job, trio.Event]](math.inf)
+        #: This is cancelled when a job outlasts `patience`. Its user replaces it then.
+        self.while_quick = trio.CancelScope()
+
+    async def serve(self, close: Job) -> None:
+        """The task that runs the jobs. A job's error comes out here, and so ends the member."""
+        try:
+            async for job, done in self._jobs:
+                self.while_quick.deadline = trio.current_time() + self._patience
+                await disk_runner.get()(job)
+                self.while_quick.deadline = math.inf
+                done.set()
+        finally:
+            close()  # No job is running now, and none will.
+
+    async def run(self, job: Job) -> None:
+        """Return once `job` and all the jobs before it have run."""
+        done = trio.Event()
+        self._queue.send_nowait((job, done))
+        await done.wait()

@@ -1,0 +1,60 @@
+"""How idle members sleep: on a mailbox, until one of them needs a round and rings it."""
+
+import contextlib
+
+import trio
+
+from .._core import CollectiveErrorGroup, Mesh
+from .requests import Requests
+
+
+class _Ring:
+    """The codec of a message that says nothing."""
+
+    def encode(self, value: None) -> bytes:
+        return b""
+
+    def decode(self, data: bytes) -> None:
+        return None
+
+
+class Doorbell:
+    def __init__(self, mesh: Mesh, requests: Requests) -> None:
+        self._mesh, self._requests = mesh, requests
+        self._mailbox = mesh.mailbox("the replica's doorbell", codec=_Ring())
+        self._sleep = trio.CancelScope()
+        #: The rank whose ring ended the last sleep.
+        self._heard: int | None = None
+
+    @property
+    def stop_requested(self) -> bool:
+        return self._mesh.stop_requested
+
+    def wake(self) -> None:
+        """Say that this member needs a round."""
+        self._sleep.cancel()
+
+    async def wake_for_stop(self) -> None:
+        with contextlib.suppress(CollectiveErrorGroup):  # The rounds report the mesh's failure.
+            await self._mesh.wait_stop_requested()
+        self.wake()
+
+    async def wait(self, seconds: float) -> bool | None:
+        """Return True if this member rang, False if another did, and None if neither has yet."""
+        if not (self._requests.need_a_round or self.stop_requested):
+            with trio.move_on_after(seconds) as self._sleep:
+                self._heard = (await self._mailbox.receive()).source
+                return False
+            if not (self._requests.need_a_round or self.stop_requested):
+                return None
+        for rank in range(self._mesh.size):
+            if rank != self._mesh.rank:
+                await self._mailbox.send(None, to=rank)
+        return True
+
+    async def clear(self, ringers: list[int]) -> None:
+        """Take the other rings for this round, since several members may ring at once."""
+        for rank in ringers:
+            if rank not in (self._mesh.rank, self._heard):
+                await self._mailbox.receive(source=rank)
+        self._heard = None

@@ -1,0 +1,117 @@
+"""How the members of a generation keep their logs and states alike, with ordinary collectives.
+
+Every member begins with the same log (see `handover`). Then they make rounds:
+
+1. The members gather their new commands, which together are the next entry.
+2. Each stores the entry, and they pass a barrier. The entry is now *committed*, since every later
+   generation has a voter that stored it.
+3. Each applies the entry.
+4. The next round's gather also shows which commands raised. If the members agree, the entry is
+   *settled*, and its submitters get their outcomes. Otherwise those that raised end.
+
+So only the last entry of a log can be in doubt, and a member applies it only after a barrier.
+
+If commands raised everywhere, all members store a snapshot before any submitter hears of it. Those
+commands then never run again, as they might under upgraded code. It follows that no command of a
+settled entry in a log has raised, and that a member for which one does raise must end.
+
+A failure can leave a member with an outcome that the next generation, without it, does not have.
+Its lineage then differs from the team's, and it is given the team's snapshot when it returns.
+"""
+
+import json
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Final, NoReturn
+
+from .._core import Group
+from .copy import Copy
+from .doorbell import Doorbell
+from .requests import MAX_BYTES
+
+#: What a member gives to a gather is its flags and its state's lineage, and then commands.
+_HEAD: Final = struct.Struct("<B16s")
+#: This member has a `catch_up` that needs one more round.
+_READING: Final = 1
+#: It has heard that the membership is to change.
+_STOPPING: Final = 2
+#: It rang the doorbell for this round.
+_RANG: Final = 4
+#: It needs a snapshot, because a command raised or its log is long. All take one at once, so that
+#: the team pauses only once.
+_SAVING: Final = 8
+
+#: More than the bytes that a gather adds to one command.
+HEADROOM: Final = 64
+#: Seconds of idleness after which a member stores that its last entry is settled.
+_QUIET: Final = 1.0
+
+
+async def make_rounds(
+    copy: Copy, world: Group, doorbell: Doorbell, changed: Callable[[], None]
+) -> None:
+    """Go on until a stop is requested. The whole log must have been applied."""
+    log, machine, requests = copy.log, copy.machine, copy.requests
+    room = min(MAX_BYTES + HEADROOM, copy.max_payload) - _HEAD.size
+    earlier_reads, rang = requests.reads_confirmed, False
+    while True:
+        reads = requests.reads_asked
+        own = _READING * (reads > earlier_reads) | _STOPPING * doorbell.stop_requested
+        own |= _RANG * rang | _SAVING * bool(machine.errors or log.is_long)
+        reports = await world.all_gather(
+            _HEAD.pack(own, machine.lineage) + requests.unapplied(room)
+        )
+        flags, lineages = zip(*map(_HEAD.unpack_from, reports), strict=True)
+        await doorbell.clear([rank for rank, one in enumerate(flags) if one & _RANG])
+        if len(set(lineages)) > 1:
+            await _part_ways(copy, world)
+        if any(one & _SAVING for one in flags):
+            await _save_together(copy, world)
+        log.settled = machine.position
+        requests.acknowledge()
+        # One gather can complete from frames that the others sent before they moved on without
+        # this member. The second proves that they were still here after the first had begun.
+        requests.reads_confirmed, earlier_reads, rang = earlier_reads, reads, False
+        changed()
+        if any(one & _STOPPING for one in flags):
+            return
+        if entry := b"".join(report[_HEAD.size :] for report in reports):
+            await log.append(entry)
+            await world.barrier()
+            copy.apply(entry)
+        elif not any(one & _READING for one in flags):
+            rang = await _idle(copy, doorbell)
+
+
+async def _save_together(copy: Copy, world: Group) -> None:
+    snapshot = copy.machine.snapshot()
+    copy.log.settled, copy.machine.errors = snapshot.position, {}
+    await copy.log.write(snapshot=snapshot)
+    await world.barrier()
+
+
+async def _idle(copy: Copy, doorbell: Doorbell) -> bool:
+    """Sleep until some member needs a round, and return whether this one rang."""
+    # No next entry tells a restarted member that the last one is settled. Were that never stored,
+    # upgraded code that raises for one of its commands could undo it days after it was answered.
+    while (rang := await doorbell.wait(math.inf if copy.log.is_current else _QUIET)) is None:
+        await copy.log.write()
+    return rang
+
+
+async def _part_ways(copy: Copy, world: Group) -> NoReturn:
+    """Different commands raised on different members. Only those of one verdict may go on."""
+    own = [[index, type(error).__name__] for index, error in copy.machine.errors.items()]
+    verdicts = list(map(json.loads, await world.all_gather(json.dumps(own).encode())))
+    chosen = max(verdicts, key=lambda verdict: _merit(verdict, verdicts))
+    for index, error in copy.machine.errors.items():
+        if [index, type(error).__name__] not in chosen:
+            raise copy.own_error(index)
+    await world.barrier()  # This fails, since the members that differ have ended.
+    raise AssertionError("the members' lineages differ, though the same commands raised")
+
+
+def _merit(verdict: list[list[int]], verdicts: Sequence[object]) -> tuple[list[float], int]:
+    """Getting further without an error comes first. If only the errors differ, numbers count."""
+    return [*(index for index, _ in verdict), math.inf], verdicts.count(verdict)
