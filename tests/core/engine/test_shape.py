@@ -14,7 +14,7 @@ from trio_collective._core.links.base import InlineLink
 from trio_collective._core.links.linker import Linker
 from trio_collective._core.links.polling import Poller
 
-from ..transports import Loopback, MiB, pattern
+from ..transports import Fake, MiB, pattern
 
 
 async def every_kind_of_traffic(mesh):
@@ -113,14 +113,13 @@ def test_a_deque_in_place_of_the_channel_would_be_noticed(memory, monkeypatch):
         check_memory_channels(memory, monkeypatch)
 
 
-def test_a_poll_that_read_the_link_itself_would_be_noticed(monkeypatch):
-    decoders, read_all = {}, InlineLink.read_all
+def test_another_task_that_read_a_link_would_be_noticed(monkeypatch):
+    read_all = InlineLink.read_all
 
-    async def note_decoder(link, decoder, pause):
-        decoders[link] = decoder
-        await read_all(link, decoder, pause)
+    async def have_another_task_read(*args):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(read_all, *args)
 
-    monkeypatch.setattr(InlineLink, "read_all", note_decoder)
-    monkeypatch.setattr(InlineLink, "poll", lambda link, poller: link._read(decoders[link]))
+    monkeypatch.setattr(InlineLink, "read_all", have_another_task_read)
     with pytest.raises(AssertionError, match="another task has read a link"):
-        check_readers(Loopback(), monkeypatch)
+        check_readers(Fake(), monkeypatch)

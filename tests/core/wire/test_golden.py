@@ -51,7 +51,6 @@ def test_the_proofs(secret):
 def test_handshake_messages(message, body):
     data = len(body).to_bytes(4, "little") + body
     assert hello.encode(message) == data
-    assert hello.decode_length(data[:4]) == len(body)
     # Errors compare by identity, so it is the fields that are compared.
     assert repr(hello.decode(body)) == repr(message)
     assert hello.encode(hello.decode(body)) == data

@@ -126,13 +126,6 @@ def encode(message: Handshake) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
-def decode_length(data: bytes) -> int:
-    length: int = _LENGTH.unpack(data)[0]
-    if length > MAX_HANDSHAKE:
-        raise WireError(f"a handshake of {length} bytes is over the limit of {MAX_HANDSHAKE}")
-    return length
-
-
 def decode(body: bytes) -> Handshake:
     message: Handshake = records.loads(Handshake, body)
     return message

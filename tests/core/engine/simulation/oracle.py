@@ -142,6 +142,11 @@ class _Trial:
             # On waking it hears that it was given up, and tells that from its own side.
             stuck = closed and not self.plan.roomy
             return kind is PeerLost or (stuck and self.allow(Allowance.NOTICE_LOST))
+        if closed and cause.rank != fault.victim:
+            # Neither the victim nor the rank that followed it had a connection to tell this one on.
+            others = (self.victim, history.actors[cause.rank])
+            untold = all(actor.rank not in other.places for other in others)
+            return untold and self.allow(Allowance.NOT_YET_CONNECTED)
         if getattr(cause, "rank", None) != fault.victim:
             return False
         match fault.kind:

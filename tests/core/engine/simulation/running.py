@@ -1,5 +1,6 @@
 """Carries out a plan, and writes down what happened. It judges nothing but returned data."""
 
+import functools
 import math
 from contextlib import asynccontextmanager
 
@@ -7,13 +8,13 @@ import attrs
 import trio
 
 from trio_collective import Listener, Settings, join_mesh, open_mesh
+from trio_collective._core.engine.hooks import observer
 from trio_collective.testing import FakeNetwork, open_cluster
 
 from .plan import Kind
 from .scheduling import Supervisor
 
 #: Virtual seconds after which a run counts as hung. Polling ranks would keep it going for ever.
-#: Virtual seconds after which a rank counts as hung. Idle links beat all that while.
 _HORIZON = 5000
 _PORT = 7000
 
@@ -70,6 +71,8 @@ class Actor:
         self._calls = {}
         self.block = trio.CancelScope()
         self.mesh = None
+        #: Has a key for this rank, and for each with which it has finished a handshake.
+        self.places = {}
         self.body_ended = self.crashed = False
         #: What left the body, and what left the `async with`.
         self.body_error = self.error = None
@@ -81,6 +84,7 @@ class Actor:
 
     async def main(self):
         self._supervisor.adopt(self.rank)
+        observer.set(functools.partial(self._observe, observer.get()))
         await trio.sleep(self._plan.arrivals[self.rank])
         self._reach("start")
         try:
@@ -98,6 +102,10 @@ class Actor:
             self.error = error
         self.left_at = trio.current_time()
         self.history.tasks_leaked += len(self._supervisor.tasks[self.rank]) - 1
+
+    def _observe(self, clusters_observer, mesh):
+        self.places = mesh.places
+        clusters_observer(mesh)
 
     @asynccontextmanager
     async def _open(self):
