@@ -127,6 +127,8 @@ class Neighbours(Streams):
         self._rings = rings
 
     def launch(self, size, main, settings=None):
+        if not moving.POSSIBLE:
+            pytest.skip("only ranks on Linux move off TCP")
         open_engine = _open.open_engine
 
         def open_and_move(rank, size, settings, connect):
