@@ -99,10 +99,7 @@ async def run_job(driver: Driver, job: Job) -> Any:
     try:
         try:
             gil.begin_wait(job)
-            paused = driver.start(job, _TURNS_IN_PLACE)
-            thread.wake()
-            if not block.ended:
-                paused.wait(deadline)
+            thread.wait(driver.start(job, _TURNS_IN_PLACE), deadline)
             cancelled = await _wait_out(task, job, lambda _: thread.post(withdraw, job))
         finally:
             gil.awaited.discard(job)

@@ -176,8 +176,7 @@ class Driver:
         refuse_trio_thread()
         try:
             gil.begin_wait(job)
-            self.thread.wake()
-            return reply.wait(deadline)
+            return self.thread.wait(reply, deadline)
         finally:
             gil.awaited.discard(job)
             gil.restore()

@@ -12,10 +12,11 @@ thread never waits for a lock that a caller holds, because the caller's signal h
 waiting for the thread.
 """
 
-import contextlib
 import contextvars
 import queue
 import socket
+import struct
+import sys
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -30,6 +31,8 @@ from .jobs import Reply
 #: Seconds for which the event loop may stand still for a caller's next call. It covers the
 #: work between the two gathers of torch's `all_gather_object`.
 _LINGER: Final = 500e-6
+#: Seconds for which a caller sleeps on the socket, before it changes to a lock.
+_ON_SOCKET: Final = 0.05
 #: Seconds between tries to retire, while a caller may be about to bring a task.
 _RETRY: Final = 0.005
 #: A `join` in a signal handler that has interrupted another `join` would never return.
@@ -57,21 +60,52 @@ def refuse_trio_thread() -> None:
         )
 
 
-class _WakeUpSockets:
-    """They close with the last reference, so that no late caller writes to a reused descriptor.
+class _Socket(socket.socket):
+    """It closes with its last reference, so that no late caller uses a reused descriptor."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class _SocketPair:
+    """Wakes the trio thread in one direction, and a caller in the other.
 
     `TrioToken.run_sync_soon` would not do, since trio waits for a lock that its callers take.
     """
 
-    def __init__(self, reader: socket.socket, writer: socket.socket) -> None:
-        self.reader, self.writer = reader, writer
-        writer.setblocking(False)
-        if writer.family == socket.AF_INET:  # Windows makes the pair over TCP.
-            writer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    def __init__(self) -> None:
+        pair = [_Socket(s.family, fileno=s.detach()) for s in socket.socketpair()]
+        self.ours, self.callers = ours, callers = pair
+        ours.setblocking(False)
+        callers.setblocking(True)
+        if sys.platform == "win32":
+            callers.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        else:
+            # With Python's own timeout, each wait would be two system calls.
+            timeval = struct.pack("ll", 0, int(_ON_SOCKET * 1e6))
+            callers.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
 
-    def __del__(self) -> None:
-        self.reader.close()
-        self.writer.close()
+    def wait_a_moment(self, reply: Reply) -> None:
+        """Sleep until `reply` is done, or for `_ON_SOCKET` seconds.
+
+        A lock is released with the GIL held. If the two threads share a core, the caller then
+        wakes only to wait for the GIL, and a call changes threads six times in place of two.
+        """
+        if sys.platform == "win32":
+            return  # There, a socket cannot be used again after a timeout.
+        listeners = reply.listeners
+        listeners.append(self._wake_caller)
+        try:
+            while not reply.done:
+                self.callers.recv(4096)
+        except BlockingIOError:
+            listeners.remove(self._wake_caller)
+
+    def _wake_caller(self) -> None:
+        try:  # noqa: SIM105, since every call passes here
+            self.ours.send(b"!")
+        except BlockingIOError:
+            pass  # Earlier bytes will wake it.
 
 
 class TrioThread(trio.abc.Clock, trio.abc.Instrument):
@@ -80,7 +114,7 @@ class TrioThread(trio.abc.Clock, trio.abc.Instrument):
         #: What a caller appends here runs once it has called `wake`, if not before.
         self.posted: deque[Post] = deque()
         #: None once the thread has retired.
-        self._sockets: _WakeUpSockets | None = None
+        self._sockets: _SocketPair | None = None
         self._asleep = self._lingering = False
         #: When a sleep will end if nothing arrives.
         self._sleep_ends = 0.0
@@ -114,8 +148,15 @@ class TrioThread(trio.abc.Clock, trio.abc.Instrument):
         elif self._lingering:
             self._nudges.put(None)
         elif self._asleep:
-            with contextlib.suppress(BlockingIOError):  # It has been woken already.
-                sockets.writer.send(b"!")
+            sockets.callers.send(b"!")
+
+    def wait(self, reply: Reply, deadline: float) -> bool:
+        """Wake the thread, and wait for a `reply` about a job that is in `gil.awaited`."""
+        self.wake()
+        sockets = self._sockets
+        if sockets and len(gil.awaited) == 1 and deadline - perf_counter() > 2 * _ON_SOCKET:
+            sockets.wait_a_moment(reply)
+        return reply.done or reply.wait(deadline)
 
     def join_if_idle(self) -> None:
         """If its last task has ended, wait the moment that the thread takes to follow."""
@@ -208,14 +249,14 @@ class TrioThread(trio.abc.Clock, trio.abc.Instrument):
             gil.restore()
 
     async def _serve(self, started: Reply) -> None:
-        self._sockets = sockets = _WakeUpSockets(*socket.socketpair())
+        self._sockets = sockets = _SocketPair()
         async with trio.open_nursery() as self._nursery:
             started.settle()
             # Its starter may be interrupted before it has brought a task.
             self._nursery.start_soon(self._retire_if_idle)
             while True:
-                await trio.lowlevel.wait_readable(sockets.reader)
-                sockets.reader.recv(4096)
+                await trio.lowlevel.wait_readable(sockets.ours)
+                sockets.ours.recv(4096)
 
     def _spawn(self, task: Callable[[], Awaitable[None]], then: Callable[[], object]) -> None:
         self._tasks += 1

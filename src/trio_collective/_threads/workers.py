@@ -190,6 +190,8 @@ class Workers:
         if job.exclusive and self._exclusive.get(job.lane) is job:
             del self._exclusive[job.lane]
         self._holding_open -= job.holds_open
+        # The caller may run before this task does again, and its arguments should not wait.
+        job.args, job.kwargs = (), {}
         job.settle(value, error)
         if job.unwanted:
             self._put_back(job)
