@@ -35,35 +35,41 @@ class Element:
 class View:
     """An array's elements, numbered in C order, whatever its strides and byte order."""
 
-    __slots__ = ("_flat", "element", "memory", "owner", "shape")
+    __slots__ = ("element", "flat", "memory", "owner", "shape")
 
     def __init__(self, owner: Any, element: Element, memory: Array) -> None:
         #: What the caller passed, or will get.
         self.owner = owner
         self.element, self.memory = element, memory
         self.shape: Shape = memory.shape
-        as_sent = memory.flags.c_contiguous and memory.dtype == element.dtype
-        self._flat = memory.reshape(-1) if as_sent else None
+        #: The elements' own memory in one dimension, if it lies just as they are sent.
+        self.flat: Array | None = None
+        if memory.flags.c_contiguous and memory.dtype == element.dtype:
+            self.flat = memory if len(self.shape) == 1 else memory.reshape(-1)
 
     def __str__(self) -> str:
         return f"{self.element.name}{list(self.shape)}"
 
     def window(self, start: int, stop: int) -> Array | None:
         """These elements' own memory, if it lies just as they are sent."""
-        return None if self._flat is None else self._flat[start:stop]
+        return None if self.flat is None else self.flat[start:stop]
+
+    def tobytes(self) -> bytes:
+        """All the elements as they are sent."""
+        return (self.read(0, self.memory.size) if self.flat is None else self.flat).tobytes()
 
     def read(self, start: int, stop: int) -> Array:
         """These elements as they are sent, copied only if they must be."""
-        if self._flat is not None:
-            return self._flat[start:stop]
+        if self.flat is not None:
+            return self.flat[start:stop]
         block = np.zeros(stop - start, self.element.dtype)  # A structure's padding is sent too.
         for piece, part in _pieces(self.memory, start, block):
             part[...] = piece
         return block
 
     def write(self, start: int, block: Array) -> None:
-        if self._flat is not None:
-            self._flat[start : start + len(block)] = block
+        if self.flat is not None:
+            self.flat[start : start + len(block)] = block
             return
         for piece, part in _pieces(self.memory, start, block):
             piece[...] = part
@@ -108,9 +114,12 @@ def _pieces(memory: Array, start: int, block: Array) -> Iterator[tuple[Array, Ar
 
 def view_of(value: Any, what: str) -> View:
     """Raises `TypeError` for what is no array of plain elements in this host's memory."""
-    if _is_tensor(value):
+    if type(value) is np.ndarray:
+        memory = value
+    elif _is_tensor(value):
         return _view_of_tensor(value, what)
-    memory = value if type(value) is np.ndarray else _as_numpy(value, what)
+    else:
+        memory = _as_numpy(value, what)
     element = _numpy_element(memory.dtype)
     if memory.dtype.isbuiltin == 2:
         memory = memory.view(element.dtype.newbyteorder("="))
@@ -125,21 +134,21 @@ def result_for(values: View, shape: Shape, out: Any) -> View:
     if out is None:
         return view_of(_empty_like(values, shape), "out")
     result = values if out is values.owner else view_of(out, "out")
-    _check_writable(out, result.memory)
-    if result.shape != shape or result.element != values.element:
+    _check_writable(result)
+    if result.shape != shape or result.element.name != values.element.name:
         raise ValueError(f"out is {result}, but the result is {values.element.name}{list(shape)}")
     return result
 
 
-def _check_writable(out: Any, memory: Array) -> None:
-    if _is_tensor(out):
-        if out.requires_grad:
-            raise ValueError("out requires a gradient; to overwrite it, pass its .detach()")
-        if out.is_conj() or out.is_neg():
-            raise ValueError("out is a conjugated or negated view, which cannot be written")
+def _check_writable(view: View) -> None:
+    out, memory = view.owner, view.memory
+    if getattr(out, "requires_grad", False):
+        raise ValueError("out requires a gradient; to overwrite it, pass its .detach()")
     if not memory.flags.writeable or isinstance(out, np.generic):
+        if _is_tensor(out):
+            raise ValueError("out is a conjugated or negated view, which cannot be written")
         raise ValueError("out is read-only")
-    if not memory.flags.c_contiguous:
+    if view.flat is None:
         steps = zip(memory.strides, memory.shape, strict=True)
         if any(not step and length > 1 for step, length in steps):
             raise ValueError("out is expanded or broadcast, so its elements share memory")
@@ -187,7 +196,10 @@ def _numpy_element(dtype: np.dtype[Any]) -> Element:
         name = _layout(dtype)
         if len(name.encode()) > _LONGEST_NAME:
             name = f"{dtype.name}/{hashlib.sha256(name.encode()).hexdigest()[:32]}"
-    return Element(name, dtype, dtype.kind if dtype.kind in "biufc" else "")
+    if dtype.kind not in "biufc":
+        return Element(name, dtype, "")
+    # numpy's own object for the type, which it recognises without comparing.
+    return Element(name, np.dtype(dtype.str), dtype.kind)
 
 
 def _layout(dtype: np.dtype[Any]) -> str:
@@ -222,41 +234,50 @@ def _view_of_tensor(tensor: Any, what: str) -> View:
     plain = tensor
     if tensor.is_conj() or tensor.is_neg():
         plain = tensor.detach().resolve_conj().resolve_neg()
-    element, dtype = _tensor_element(tensor.dtype)
-    return View(tensor, element, np.asarray(_TensorMemory(plain, dtype, what)))
+    # numpy is shown the memory by its address, because `Tensor.numpy` would forbid the storage
+    # ever to be resized again.
+    element, typestr, size = _tensor_element(tensor.dtype)
+    storage, start = plain.untyped_storage(), plain.storage_offset() * size
+    address, strides, extent = storage.data_ptr(), None, plain.nbytes
+    if not plain.is_contiguous():
+        strides, extent = _strides_and_extent(plain, size)
+    # Storage can be freed under its tensors, as FSDP does, and reading one would then crash.
+    if extent and not (address and start + extent <= storage.nbytes()):
+        raise TypeError(f"{what} is a tensor with no memory: its storage has been freed")
+    # A resolved copy is marked read-only, since writing to it would not change the tensor.
+    memory = _TensorMemory()
+    memory.storage = storage
+    memory.__array_interface__ = {
+        "version": 3,
+        "typestr": typestr,
+        "shape": plain.shape,
+        "strides": strides,
+        "data": (address + start, plain is not tensor) if extent else bytearray(),
+    }
+    return View(tensor, element, np.asarray(memory))
+
+
+def _strides_and_extent(tensor: Any, size: int) -> tuple[tuple[int, ...], int]:
+    """In bytes: a tensor's strides, and the distance from its first element to its last's end."""
+    strides = tuple(step * size for step in tensor.stride())
+    spans = ((length - 1) * step for length, step in zip(tensor.shape, strides, strict=True))
+    return strides, size + sum(spans)
 
 
 class _TensorMemory:
-    """Shows numpy a tensor. `Tensor.numpy` would forbid its storage ever to be resized again."""
+    """Describes a tensor's memory to numpy, and keeps it alive for as long as numpy uses it."""
 
-    __slots__ = ("__array_interface__", "_keep_alive")
-
-    def __init__(self, tensor: Any, dtype: np.dtype[Any], what: str) -> None:
-        self._keep_alive = storage = tensor.untyped_storage()
-        shape, size = tuple(tensor.shape), dtype.itemsize
-        address, start = storage.data_ptr(), tensor.storage_offset() * size
-        strides, extent = None, math.prod(shape) * size
-        if not tensor.is_contiguous():
-            strides = tuple(step * size for step in tensor.stride())
-            extent = size + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-        # Storage can be freed under its tensors, as FSDP does, and reading one would then crash.
-        if extent and not (address and start + extent <= storage.nbytes()):
-            raise TypeError(f"{what} is a tensor with no memory: its storage has been freed")
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": dtype.str,
-            "shape": shape,
-            "strides": strides,
-            "data": (address + start, False) if extent else bytearray(),
-        }
+    __slots__ = ("__array_interface__", "storage")
+    __array_interface__: dict[str, Any]
+    storage: Any
 
 
 @functools.cache
-def _tensor_element(dtype: Any) -> tuple[Element, np.dtype[Any]]:
-    """The element type, and the dtype as which numpy sees a tensor's memory."""
+def _tensor_element(dtype: Any) -> tuple[Element, str, int]:
+    """The element type, the type string by which numpy sees a tensor's memory, and its size."""
     try:
         empty = sys.modules["torch"].empty(0, dtype=dtype, device="cpu")
         element = _numpy_element(empty.numpy().dtype)
     except TypeError:
         element = _foreign_element(str(dtype).removeprefix("torch."), dtype.itemsize)
-    return element, element.dtype.newbyteorder("=")
+    return element, element.dtype.newbyteorder("=").str, element.dtype.itemsize
