@@ -1,4 +1,5 @@
 import os
+import re
 import site
 import tempfile
 
@@ -83,10 +84,11 @@ def _limit_coverage(request):
 
 def _forbid_skip(report):
     """CI installs every peer and launcher, so there a skip means that a check did not run."""
-    excuse = os.environ.get("TESTS_MAY_LACK")
+    pattern = os.environ.get("TESTS_MAY_LACK")
     # Only the reason counts: the rest of a skip's report is its file and line.
-    excused = excuse and isinstance(report.longrepr, tuple) and excuse in report.longrepr[2]
-    if report.skipped and os.environ.get("TESTS_MUST_NOT_SKIP") and not excused:
+    reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
+    allowed = pattern and re.search(pattern, reason)
+    if report.skipped and os.environ.get("TESTS_MUST_NOT_SKIP") and not allowed:
         report.outcome = "failed"
         report.longrepr = f"skipped, with TESTS_MUST_NOT_SKIP set: {report.longrepr}"
     return report

@@ -10,7 +10,7 @@ PUBLIC = {
         CollectiveErrorGroup CollectiveError causes InvalidGroup
         PeerClosed PeerFailed PeerLost Desync LengthMismatch Deadlock Abandoned DecodeError
         ConnectTimeout HandshakeError TransportError
-        join_team Team Generation NoQuorum open_replica ResultLost
+        join_team Team Generation NoQuorum open_replica Replica ResultLost
         MeshStatistics LaneStatistics PeerStatistics WaitStatistics
     """,
     trio_collective.testing: "run_ranks FakeNetwork open_cluster Cluster Outcome simulated",

@@ -2,9 +2,9 @@
 
 enter main
 pip_install "${torch[@]}" mpich mpi4py "pytest-cov>=7"
-if ! command -v ip >/dev/null; then
+if ! command -v ip >/dev/null || ! command -v strace >/dev/null; then
     apt-get update -qq
-    apt-get install -qq --yes iproute2
+    apt-get install -qq --yes iproute2 strace
 fi
 tests/core/connect/launchers/install
 

@@ -9,7 +9,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import attrs
 import trio
@@ -58,6 +58,7 @@ class _Detector(trio.abc.Instrument):
         self._still_since: float | None = None
         self._alarm: threading.Timer | None = None
         self._named_threads = False
+        self._timers_hidden = ExitStack()
         self._idleness_code = code_of_waiting_for_idleness()
 
     def before_io_wait(self, timeout: float) -> None:
@@ -66,6 +67,13 @@ class _Detector(trio.abc.Instrument):
         # Look again: a thread may have woken the loop and ended since the first look.
         elif not (self._threads_may_help() or self._trio_can_go_on()):
             self._give_up(self.watches[-1])
+        elif isinstance(self._clock, trio.testing.MockClock):
+            # While it waits for a thread, a virtual clock would jump from one routine timer to the
+            # next, and the run would never seem to stand still.
+            self._timers_hidden.enter_context(hooks.RoutineTimer.hidden())
+
+    def before_task_step(self, task: trio.lowlevel.Task) -> None:
+        self._timers_hidden.close()
 
     def stop_alarm(self) -> None:
         if self._alarm is not None:

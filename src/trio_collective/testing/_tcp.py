@@ -31,8 +31,18 @@ else:
     _KEEPIDLE = socket.TCP_KEEPIDLE
 
 
+# On Windows, `os.strerror` has no text for the errors of sockets.
+_ERROR_TEXTS = {
+    errno.EADDRINUSE: "Address already in use",
+    errno.EADDRNOTAVAIL: "Cannot assign requested address",
+    errno.ECONNREFUSED: "Connection refused",
+    errno.ECONNRESET: "Connection reset by peer",
+    errno.ETIMEDOUT: "Connection timed out",
+}
+
+
 def os_error(code: int) -> OSError:
-    return OSError(code, os.strerror(code))
+    return OSError(code, _ERROR_TEXTS.get(code) or os.strerror(code))
 
 
 @attrs.frozen
