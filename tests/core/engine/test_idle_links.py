@@ -1,5 +1,6 @@
 """An idle TCP link is kept open through proxies, and that hides no stuck test."""
 
+import threading
 from unittest.mock import AsyncMock
 
 import pytest
@@ -73,3 +74,20 @@ async def test_a_test_that_can_never_finish_is_still_ended(autojump_clock):
     with pytest.raises(Exception, match="can never finish"):
         await run_ranks(2, body, network=FakeNetwork(latency=0.01))
     assert trio.current_time() < 300
+
+
+@pytest.fixture
+def older_thread():
+    """Such as a test runner's. The kit gives it a moment to wake a task, in real time."""
+    done = threading.Event()
+    (thread := threading.Thread(target=done.wait)).start()
+    yield
+    done.set()
+    thread.join()
+
+
+@pytest.mark.long
+async def test_it_is_ended_beside_another_thread_too(older_thread, autojump_clock):
+    with pytest.raises(Exception, match="can never finish"):
+        await run_ranks(2, lambda mesh: mesh.wait_stop_requested())
+    assert trio.current_time() < 55
