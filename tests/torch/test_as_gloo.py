@@ -44,6 +44,15 @@ def test_every_way_of_asking_for_gloo_gives_our_group_under_its_name(job):
 
 
 @on_ranks(2, init=False)
+def test_the_default_backend_of_a_machine_without_accelerators_is_ours(job):
+    replace_gloo()
+    # A build of torch for CUDA would choose NCCL, even with no GPU.
+    torch._C._get_accelerator = lambda *_: torch.device("cpu")
+    job.init(None)
+    assert (dist.group.WORLD.name(), total(1), total(1, dist.new_group())) == ("trio", 2, 2)
+
+
+@on_ranks(2, init=False)
 def test_gloo_groups_beside_a_world_that_is_bound_to_a_device(job):
     replace_gloo()
     with stand_in_for_nccl():

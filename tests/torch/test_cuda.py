@@ -72,7 +72,7 @@ class OnGPU(torch.Tensor):
 
 
 def on_gpu(*values):
-    torch.cuda.Stream, torch.cuda.stream = Stream, using
+    torch.cuda.Stream, torch.cuda.stream, torch.cuda.device = Stream, using, contextlib.nullcontext
     torch.cuda.current_stream = lambda device: current.stream
     return torch.tensor(values, dtype=torch.float32).as_subclass(OnGPU)
 

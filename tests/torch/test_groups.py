@@ -75,7 +75,13 @@ def test_a_group_shared_with_another_backend_keeps_both_or_is_refused(job):
             tensor := torch.tensor(job.rank), 1 - job.rank, group
         )
         assert tensor == 0
+        swapped = group.split_group([1, 0], group_name=f"swapped {backend}")
+        gc.collect()
+        swapped.broadcast(tensor := torch.tensor(job.rank), 0).wait()
+        assert (swapped.rank(), tensor) == (1 - job.rank, 1)
         if job.rank == 0:
+            with pytest.raises(ValueError, match="every rank in a group"):
+                group.split_group([1], group_name="without rank 0")
             group.set_timeout(timedelta(seconds=0.1))
             assert failure_of(dist.barrier, group)[1].culprits == (1,)
         job.meet()
@@ -90,6 +96,21 @@ def test_a_group_may_be_split(job):
     assert (group.rank(), group.size(), group.group_name) == (2 - job.rank, 2, "pair")
     group.broadcast(tensor := torch.tensor(job.rank), 0).wait()
     assert tensor == 2
+
+
+@on_ranks(2)
+def test_torchs_own_operators_reach_the_group_where_torch_allows(job):
+    def all_gather_out():
+        arguments = torch.tensor([job.rank]), 2, dist.group.WORLD.group_name
+        out = torch.empty(2, dtype=torch.int64)
+        torch.ops._c10d_functional.all_gather_into_tensor_out(*arguments, out=out)
+        return torch.ops._c10d_functional.wait_tensor(out).tolist()
+
+    if HAS_PYTHON_BACKENDS:
+        assert all_gather_out() == [0, 1]
+    else:
+        with pytest.raises(RuntimeError, match="backend"):
+            all_gather_out()
 
 
 @on_ranks(2)

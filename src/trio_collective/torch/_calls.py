@@ -2,7 +2,7 @@
 
 Each method takes torch's options object, or in its place the plain arguments that torch's own
 groups accept, as in `group.broadcast(tensor, 0)`. It sorts the tensors into outputs and inputs,
-and names the function that makes the call's step, and the call's title in torch's profiler.
+and hands them to the function in `_collectives` that checks them and makes the call's step.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,6 +25,7 @@ from ._work import Work
 _SUM: Final = dist.ReduceOp.SUM
 
 Timeout = timedelta | None
+StepMaker = Callable[..., Step]
 
 
 @internals.with_private_names
@@ -34,7 +35,7 @@ class Calls:
         self._index, self._size = mesh.request.index, len(mesh.request.ranks)
 
     def _prepare(
-        self, title: str, make: Callable[..., Step], outputs: Tensors, inputs: Tensors, *args: Any
+        self, title: str, make: StepMaker, outputs: Tensors, inputs: Tensors, *args: object
     ) -> Step:
         """Check a call, so that one which is refused does not happen, and return its step."""
         if all(map(is_usable_in_place, inputs if outputs is inputs else (*outputs, *inputs))):
@@ -44,18 +45,20 @@ class Calls:
             step = copies.around(make(copies.outputs, copies.inputs, *args))
         self.mesh.calls += 1
         if internals.is_profiling():
+            # gloo has one title for all the forms of a call.
+            title = title.removesuffix("_single").removesuffix("_coalesced")
             return _profiled(step, f"{self.mesh.request.backend_name}:{title}", inputs)
         return step
 
-    def _start(self, step: Step, outputs: Tensors, opts: Any, timeout: Timeout = None) -> Work:
-        mesh = self.mesh
-        if opts is not None:
-            timeout = opts if isinstance(opts, timedelta) else getattr(opts, "timeout", timeout)
+    def _call(
+        self, opts: Any, timeout: Timeout, make: StepMaker, outputs: Tensors, *args: Any
+    ) -> Work:
+        mesh, step = self.mesh, self._prepare(make.__name__, make, outputs, *args)
+        timeout = opts if isinstance(opts, timedelta) else getattr(opts, "timeout", timeout)
         work = Work(mesh, outputs)
         if getattr(opts, "asyncOp", True):
-            work.start(mesh.submit, step, mesh.seconds(timeout))
-        else:
-            mesh.run(step, mesh.seconds(timeout))
+            return work.start(mesh.submit, step, mesh.seconds(timeout))
+        mesh.run(step, mesh.seconds(timeout))
         return work
 
     def _member(self, rank: int, what: str) -> int:
@@ -79,7 +82,7 @@ class Calls:
     # Collectives
 
     def barrier(self, opts: Any = None, timeout: Timeout = None) -> Work:
-        return self._start(self._prepare("barrier", collectives.barrier, (), ()), (), opts, timeout)
+        return self._call(opts, timeout, collectives.barrier, (), ())
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """As on gloo, only the first member keeps to `timeout`, and errors begin in its words."""
@@ -111,20 +114,17 @@ class Calls:
         self, tensors: Any, opts: Any = None, timeout: Timeout = None, *, root: int = 0
     ) -> Work:
         tensors, root = _one(tensors), self._root(opts, root)
-        step = self._prepare("broadcast", collectives.broadcast, tensors, tensors, root)
-        return self._start(step, tensors, opts, timeout)
+        return self._call(opts, timeout, collectives.broadcast, tensors, tensors, root)
 
     def allreduce(
         self, tensors: Any, opts: Any = None, timeout: Timeout = None, *, op: Any = _SUM
     ) -> Work:
         tensors, op = _one(tensors), _op(opts, op)
-        step = self._prepare("all_reduce", collectives.all_reduce, tensors, tensors, op)
-        return self._start(step, tensors, opts, timeout)
+        return self._call(opts, timeout, collectives.all_reduce, tensors, tensors, op)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        make = collectives.all_reduce_coalesced
-        step = self._prepare("all_reduce", make, tensors, tensors, _op(opts, _SUM))
-        return self._start(step, tensors, opts)
+        op = _op(opts, _SUM)
+        return self._call(opts, None, collectives.all_reduce_coalesced, tensors, tensors, op)
 
     def reduce(
         self,
@@ -136,16 +136,13 @@ class Calls:
         root: int = 0,
     ) -> Work:
         tensors, root, op = _one(tensors), self._root(opts, root), getattr(opts, "reduceOp", op)
-        outputs = tensors if root == self._index else []
-        step = self._prepare("reduce", collectives.reduce, outputs, tensors, op, root)
-        return self._start(step, tensors, opts, timeout)
+        return self._call(opts, timeout, collectives.reduce, tensors, tensors, op, root)
 
     def allgather(
         self, outputs: Tensors, tensors: Any, opts: Any = None, timeout: Timeout = None
     ) -> Work:
         outputs, tensors = self._one_each(outputs, "the output list"), _one(tensors)
-        step = self._prepare("all_gather", collectives.all_gather, outputs, tensors, self._index)
-        return self._start(step, outputs, opts, timeout)
+        return self._call(opts, timeout, collectives.all_gather, outputs, tensors, self._index)
 
     def allgather_coalesced(
         self, output_lists: Sequence[Tensors], tensors: Tensors, opts: Any = None
@@ -156,8 +153,7 @@ class Calls:
                 f"of {len(tensors)} tensors each"
             )
         outputs = [tensor for output_list in output_lists for tensor in output_list]
-        step = self._prepare("all_gather", collectives.all_gather, outputs, tensors, self._index)
-        return self._start(step, outputs, opts)
+        return self._call(opts, None, collectives.all_gather, outputs, tensors, self._index)
 
     def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
@@ -165,9 +161,7 @@ class Calls:
     def all_gather_single_coalesced(
         self, outputs: Tensors, tensors: Tensors, opts: Any = None
     ) -> Work:
-        make = collectives.all_gather_single
-        step = self._prepare("all_gather", make, outputs, tensors, self._size)
-        return self._start(step, outputs, opts)
+        return self._call(opts, None, collectives.all_gather_single, outputs, tensors, self._size)
 
     def gather(
         self,
@@ -180,15 +174,14 @@ class Calls:
     ) -> Work:
         root = self._root(opts, root)
         outputs = self._one_each(outputs, "gather_list") if root == self._index else []
-        step = self._prepare("gather", collectives.gather, outputs, _one(tensors), root)
-        return self._start(step, outputs, opts, timeout)
+        tensors = _one(tensors)
+        return self._call(opts, timeout, collectives.gather, outputs, tensors, root, self._size)
 
     def gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
         """torch has this from 2.14."""
-        root, make = self._root(opts, 0), collectives.gather_single
+        root = self._root(opts, 0)
         outputs = [output] if root == self._index else []
-        step = self._prepare("gather", make, outputs, [tensor], root, self._size)
-        return self._start(step, outputs, opts)
+        return self._call(opts, None, collectives.gather, outputs, [tensor], root, self._size)
 
     def scatter(
         self,
@@ -201,8 +194,7 @@ class Calls:
     ) -> Work:
         outputs, root = _one(outputs), self._root(opts, root)
         tensors = self._one_each(tensors, "scatter_list") if root == self._index else []
-        step = self._prepare("scatter", collectives.scatter, outputs, tensors, root)
-        return self._start(step, outputs, opts, timeout)
+        return self._call(opts, timeout, collectives.scatter, outputs, tensors, root)
 
     def reduce_scatter(
         self,
@@ -215,8 +207,7 @@ class Calls:
     ) -> Work:
         outputs, tensors = _one(outputs), self._one_each(tensors, "the input list")
         make, op = collectives.reduce_scatter, _op(opts, op)
-        step = self._prepare("reduce_scatter", make, outputs, tensors, op, self._index)
-        return self._start(step, outputs, opts, timeout)
+        return self._call(opts, timeout, make, outputs, tensors, op, self._index)
 
     def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
@@ -225,14 +216,12 @@ class Calls:
         self, outputs: Tensors, tensors: Tensors, opts: Any = None
     ) -> Work:
         make, op = collectives.reduce_scatter_single, _op(opts, _SUM)
-        step = self._prepare("reduce_scatter", make, outputs, tensors, op, self._size)
-        return self._start(step, outputs, opts)
+        return self._call(opts, None, make, outputs, tensors, op, self._size)
 
     def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
         outputs = self._one_each(outputs, "the output list")
         tensors = self._one_each(tensors, "the input list")
-        step = self._prepare("all_to_all", collectives.all_to_all, outputs, tensors, self._index)
-        return self._start(step, outputs, opts)
+        return self._call(opts, None, collectives.all_to_all, outputs, tensors, self._index)
 
     def all_to_all_single(
         self,
@@ -244,8 +233,7 @@ class Calls:
         timeout: Timeout = None,
     ) -> Work:
         make, splits = collectives.all_to_all_single, (output_split_sizes, input_split_sizes)
-        step = self._prepare("all_to_all", make, [output], [tensor], *splits, self._size)
-        return self._start(step, [output], opts, timeout)
+        return self._call(opts, timeout, make, [output], [tensor], *splits, self._size)
 
     # The names that these had before torch 2.13, which it still answers to.
     allgather_into_tensor_coalesced = all_gather_single_coalesced

@@ -97,8 +97,7 @@ def _all_reduce_joined(flats: Sequence[Flat], op: Any) -> Step:
         joined = np.concatenate([flat.array for flat in flats])
         out = flats[0].typed(joined)
         await group.all_reduce(reduction.operand(joined), reduction.operator, out=out)
-        for flat in flats:
-            flat.array[:], joined = joined[: flat.count], joined[flat.count :]
+        _deal_out(joined, flats)
 
     return step
 
@@ -127,12 +126,11 @@ def _all_reduce_sparse(tensor: Any, op: Any) -> Step:
 
 
 def reduce(outputs: Tensors, inputs: Tensors, op: Any, root: int) -> Step:
-    """`outputs` is empty on every member but the root."""
-    source = Flat(inputs[0])
-    reduction, target = _Reduction(op, source), Flat(outputs[0]) if outputs else None
+    source, target = Flat(inputs[0]), Flat(outputs[0])
+    reduction = _Reduction(op, source)
 
     async def step(group: Group) -> None:
-        out = None if target is None else target.typed(target.array)
+        out = target.typed(target.array) if group.index == root else None
         await group.reduce(reduction.operand(source.array), reduction.operator, root=root, out=out)
 
     return step
@@ -144,8 +142,7 @@ def reduce_scatter(outputs: Tensors, inputs: Tensors, op: Any, index: int) -> St
     check_fit([sources[index]], target)
     if all(source.count == target.count for source in sources):
         return _reduce_scatter(lambda: _stack(sources), target, op)
-    shares = enumerate(inputs)
-    return _in_turn([reduce(outputs if n == index else (), [t], op, n) for n, t in shares])
+    return _in_turn([reduce(outputs, [share], op, root) for root, share in enumerate(inputs)])
 
 
 def reduce_scatter_single(outputs: Tensors, inputs: Tensors, op: Any, size: int) -> Step:
@@ -178,7 +175,7 @@ def all_gather(outputs: Tensors, inputs: Tensors, index: int) -> Step:
         async def step(group: Group) -> None:
             table = np.empty((len(targets), source.count), source.array.dtype)
             await group.all_gather_array(source.typed(source.array), out=source.typed(table))
-            _unstack(table, targets)
+            _deal_out(table, targets)
 
         return step
 
@@ -199,28 +196,16 @@ def all_gather_single(outputs: Tensors, inputs: Tensors, size: int) -> Step:
     return _in_turn([one(Flat(i), Flat(o)) for i, o in zip(inputs, outputs, strict=True)])
 
 
-def gather(outputs: Tensors, inputs: Tensors, root: int) -> Step:
-    """`outputs` is empty on every member but the root."""
+def gather(outputs: Tensors, inputs: Tensors, root: int, size: int) -> Step:
+    """At the root, `outputs` has a tensor for each member or one for all. Elsewhere it is empty."""
     source, targets = Flat(inputs[0]), [*map(Flat, outputs)]
-    check_fit(targets, source)
+    check_fit(targets, source, size if len(targets) == 1 else 1)
 
     async def step(group: Group) -> None:
-        table = np.empty((len(targets), source.count), source.array.dtype)
+        table = np.empty((size if targets else 0, source.count), source.array.dtype)
         out = source.typed(table) if targets else None
         await group.gather_array(source.typed(source.array), root=root, out=out)
-        _unstack(table, targets)
-
-    return step
-
-
-def gather_single(outputs: Tensors, inputs: Tensors, root: int, size: int) -> Step:
-    """`outputs` is empty on every member but the root."""
-    source, targets = Flat(inputs[0]), [*map(Flat, outputs)]
-    check_fit(targets, source, size)
-
-    async def step(group: Group) -> None:
-        out = source.typed(targets[0].array.reshape(size, source.count)) if targets else None
-        await group.gather_array(source.typed(source.array), root=root, out=out)
+        _deal_out(table, targets)
 
     return step
 
@@ -289,6 +274,8 @@ def _stack(flats: Sequence[Flat]) -> Array:
     return np.stack([flat.array for flat in flats])
 
 
-def _unstack(table: Array, flats: Sequence[Flat]) -> None:
-    for row, flat in zip(table, flats, strict=True):
-        flat.array[:] = row
+def _deal_out(array: Array, flats: Sequence[Flat]) -> None:
+    """Fill each of `flats` in turn with the next elements of `array`."""
+    rest = array.reshape(-1)
+    for flat in flats:
+        flat.array[:], rest = rest[: flat.count], rest[flat.count :]

@@ -71,6 +71,8 @@ class Copies:
     def _copy(self, move: Callable[[Any, Any], None], pairs: list[tuple[Any, Any]]) -> None:
         with contextlib.ExitStack() as stack:
             for device, event in self._events.items():
+                # A new thread starts out on the first GPU, where it must not make a context.
+                stack.enter_context(torch.cuda.device(device))
                 event.synchronize()
                 stream = torch.cuda.Stream(device, priority=-1)
                 stack.enter_context(torch.cuda.stream(stream))

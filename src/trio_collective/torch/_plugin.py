@@ -13,6 +13,7 @@ from ._groups import Backend, ProcessGroup
 from ._mesh import GroupMesh, GroupRequest
 
 _GLOO: Final = "gloo"
+_TLS_KEY: Final = "TRIO_COLLECTIVE_TLS_KEY"
 
 
 def register() -> None:
@@ -65,7 +66,13 @@ def _join(options: Any, settings: object, backend_name: str) -> GroupMesh:
         # DeviceMesh and others make groups on the user's behalf, which must not lose TLS.
         world = dist.group.WORLD
         settings = world.mesh.request.settings if isinstance(world, ProcessGroup) else None
-    _check_encryption(settings)
+    # A job that has told gloo to use TLS must not find its tensors sent in the clear.
+    wants_tls = backend_name == _GLOO and os.environ.get("GLOO_DEVICE_TRANSPORT") == "TCP_TLS"
+    if wants_tls and not (settings and settings.tls) and not os.environ.get(_TLS_KEY, "").strip():
+        raise ValueError(
+            "GLOO_DEVICE_TRANSPORT asks for TLS, which trio-collective has not been set up for: "
+            f"set TRIO_COLLECTIVE_TLS_CERTIFICATE, {_TLS_KEY} and TRIO_COLLECTIVE_TLS_AUTHORITY"
+        )
     request = GroupRequest(
         store=options.store,
         name=options.group_id,
@@ -76,17 +83,6 @@ def _join(options: Any, settings: object, backend_name: str) -> GroupMesh:
         backend_name=backend_name,
     )
     return GroupMesh(request)
-
-
-def _check_encryption(settings: Settings | None) -> None:
-    """A job that has told gloo to use TLS must not find its tensors sent in the clear."""
-    has_tls = (settings and settings.tls) or os.environ.get("TRIO_COLLECTIVE_TLS_KEY", "").strip()
-    if os.environ.get("GLOO_DEVICE_TRANSPORT") == "TCP_TLS" and not has_tls:
-        raise ValueError(
-            "GLOO_DEVICE_TRANSPORT asks for TLS, which trio-collective has not been set up for: "
-            "set TRIO_COLLECTIVE_TLS_CERTIFICATE, TRIO_COLLECTIVE_TLS_KEY and "
-            "TRIO_COLLECTIVE_TLS_AUTHORITY"
-        )
 
 
 @functools.cache
