@@ -21,6 +21,12 @@ def micros(seconds):
     return "" if seconds is None else f"{seconds * 1e6:,.0f}"
 
 
+def judge(ratio, target):
+    if target is None:
+        return f"{ratio:.2f}"
+    return f"**{ratio:.2f}** ({'target' if ratio <= target else 'MISSES'} {target})"
+
+
 @contextlib.contextmanager
 def busy_cores():
     """A process that computes on every core, for two minutes at most."""
@@ -71,10 +77,7 @@ def report(results, names, works):
         if (name, work) not in results:
             return ""
         value = results["ours", work]["mean"] / results[name, work]["mean"]
-        target = TARGETS.get(work, {}).get(name)
-        if target is None:
-            return f"{value:.2f}"
-        return f"**{value:.2f}** ({'target' if value <= target else 'MISSES'} {target})"
+        return judge(value, TARGETS.get(work, {}).get(name))
 
     peers = [name for name in names if name != "ours"]
     print("Our time over theirs:\n")
@@ -93,7 +96,7 @@ def draw(results, names, folder):
         return
     plots = [
         ("by-size", BY_SIZE, "size", "payload in bytes", "all_gather between two ranks"),
-        ("by-ranks", BY_RANKS, "ranks", "ranks", "all_reduce of one int"),
+        ("by-ranks", BY_RANKS, "ranks", "ranks", "all_reduce of a list of one int"),
     ]
     folder.mkdir(parents=True, exist_ok=True)
     for file, works, field, label, title in plots:

@@ -69,7 +69,7 @@ def ours(jobs, _):
         if name == "mail":
             return functools.partial(round_trip, mesh.mailbox("box"), mesh.rank)
         if name == "all_reduce" or name in PACED:
-            return lambda: world.all_reduce(1, Reduce.SUM)
+            return lambda: world.all_reduce([1], Reduce.SUM)
         if name == "all_gather_object":
             value = request(world.index)
             return lambda: world.all_gather_object(value)

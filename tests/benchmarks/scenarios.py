@@ -1,6 +1,7 @@
-"""Figures that have no contender: memory, fairness, polling, and counts on the fake network."""
+"""Figures that have no contender: small calls, memory, polling, and the fake network."""
 
 import gc
+import operator
 import statistics
 import time
 from unittest import mock
@@ -9,15 +10,27 @@ import trio
 import trio.testing
 
 from trio_collective import Reduce
-from trio_collective._core.api import rows
+from trio_collective._core.api import seat
 from trio_collective.testing import FakeNetwork, run_ranks
 
-from .comparison import micros, print_table
+from .comparison import judge, micros, print_table
 from .contenders import our_launcher, run_module
+from .small import SMALL_CALLS
 
 
 def _load(name, ranks=2):
     return run_module(our_launcher(ranks), "load", name)
+
+
+def small():
+    seconds = run_module(our_launcher(2), "small")
+    table = []
+    for name, target in SMALL_CALLS.items():
+        if name in seconds:
+            # Each round's own ratio, since the machine's speed drifts between rounds.
+            ratio = statistics.median(map(operator.truediv, seconds[name], seconds["One int"]))
+            table.append([name, micros(statistics.median(seconds[name])), judge(ratio, target)])
+    print_table(["Between two ranks", "Microseconds", "Over one int"], table)
 
 
 def large():
@@ -94,7 +107,7 @@ def messages():
     table = []
     for size in (2, 8, 16, 17, 32, 64, 256):
         chosen = _virtually(count, size)
-        with mock.patch.object(rows, "suits_tree", lambda *_: False):
+        with mock.patch.object(seat, "longest_tree_row", return_value=-1):
             table.append([size, chosen, _virtually(count, size)])
     print("One small `all_reduce`, as messages / the most that one rank sends / link delays:\n")
     print_table(["Ranks", "As built", "All-to-all"], table)
@@ -123,6 +136,7 @@ def fake_network():
 
 
 SCENARIOS = {
+    "small": small,
     "large": large,
     "idle": idle,
     "polling": polling,

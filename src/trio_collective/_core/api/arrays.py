@@ -35,7 +35,7 @@ async def all_reduce(seat: Seat, call: Call, array: Any, op: str, out: Any) -> A
         await _in_shares(seat, call, values, result, arithmetic, [seat.size] * seat.size)
         return result.owner
     row = _whole(values)
-    if rows.suits_tree(seat, len(row)):
+    if len(row) <= seat.longest_tree_row:
         conclude = functools.partial(_fold_joined, arithmetic, dtype, seat.size)
         total = await rows.over_tree(seat, call, row, conclude, len(row))
         result.write(0, np.frombuffer(total, dtype))

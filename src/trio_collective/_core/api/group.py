@@ -552,7 +552,7 @@ class Group:
         """Return once every member has called this."""
         seat = self._seat
         with seat.call("barrier", label) as call:
-            if rows.suits_tree(seat, 0):
+            if seat.longest_tree_row >= 0:
                 await rows.over_tree(seat, call, b"", bytes, 0)
             else:
                 await rows.in_one_hop(seat, call, b"")

@@ -32,10 +32,9 @@ class Mesh:
     """
 
     def __init__(
-        self, engine: Engine, _: object = None, *, strangers_can_join: bool = False
+        self, engine: Engine, *, strangers_can_join: bool = False
     ) -> None:
         self._engine, self._strangers_can_join = engine, strangers_can_join
-        self._check_codec = _
         self._request_stop: Callable[[], None] = engine.session.stop.request
         self._members: dict[int | str, tuple[int, ...]] = {}
         #: One tuple for each distinct list of members, which many ids may share.
@@ -143,8 +142,6 @@ class Mesh:
         settings = self._engine.settings
         if codec is None:
             codec = settings.codec
-        elif callable(self._check_codec):
-            self._check_codec(codec)
         else:
             check_trust(codec, strangers_can_join=self._strangers_can_join)
         return Coder(self._engine.state, codec, settings.max_payload)

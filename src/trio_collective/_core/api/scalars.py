@@ -14,7 +14,7 @@ import numbers
 import struct
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping, MappingView, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Sized
 from typing import Any, Final
 
 from ..engine.call import Call
@@ -22,10 +22,11 @@ from . import rows
 from .arguments import as_list, check_size, is_array, is_ordered, length_of
 from .reduce import OPERATORS
 from .seat import Seat
+from .tree import MAX_TREE_ROW
+
+Shape = tuple[int, ...]
 
 _LISTS: Final = (list, tuple, range)
-_ONLY_INTS: Final = frozenset({int})
-_ONLY_FLOATS: Final = frozenset({float})
 
 # In a tree all rows must have one length, so a row of ints gets a last byte too. The result that
 # comes down the tree begins with one of these.
@@ -34,29 +35,61 @@ _FLOATS, _INTS, _INEXACT = b"\0", b"\1", b"\2"
 _WIDE: Final = 16
 
 
-class _Inexact(Exception):
-    """An int had to become a float, and no float has its value."""
+class _Reduction:
+    """How one operator combines `members` rows, each of `count` ints or floats.
 
-    def __init__(self, value: int) -> None:
-        self.value = value
+    Most of a small call's time goes on running code that is no longer in the processor's caches.
+    So all that can be worked out beforehand is kept here, and a call runs little else.
+    """
 
-    def explained(self) -> ValueError:
-        return ValueError(
-            f"the int {self.value} is combined with floats, and no float can hold it exactly; "
-            "reduce the ints in a call of their own, or round it with float()"
-        )
+    def __init__(self, op: str, is_float: bool, count: int, members: int) -> None:
+        operator = OPERATORS[op]
+        fold = operator.floats if is_float else operator.ints
+        if fold is None:
+            raise operator.refusal(op, "floats")
+        self.op, self.count, self.members = op, count, members
+        self.dtype = "float64" if is_float else "int64"
+        self.pack = _layout(is_float, count).pack
+        self._unpack = _layout(is_float, count, members).unpack
+        self._fold, self._finish = fold, operator.finish
+
+    def fold(self, table: Sequence[bytes]) -> list[Any]:
+        """The total of each column."""
+        flat, count, totals = self._unpack(b"".join(table)), self.count, []
+        for column in range(count):
+            totals.append(self._fold(flat[column::count]))
+        return totals
+
+    def finish(self, totals: list[Any], shape: Shape) -> Any:
+        """The result that the caller gets for these totals."""
+        if self._finish is not None:
+            totals = list(map(self._finish, totals, itertools.repeat(self.members)))
+        return totals if shape else totals[0]
+
+
+_reduction: Final = functools.lru_cache(maxsize=256)(_Reduction)
 
 
 @functools.lru_cache(maxsize=256)
-def _layout(length: int) -> struct.Struct:
-    """How a row of so many bytes is packed."""
-    return struct.Struct(f"<{length // 8}{'dx' if length % 8 else 'q'}")
+def _layout(is_float: bool, count: int, members: int = 1) -> struct.Struct:
+    """How so many rows are packed, one after another."""
+    return struct.Struct("<" + f"{count}dx" * members if is_float else f"<{count * members}q")
 
 
-def _as_float(value: float) -> float:
-    if isinstance(value, int) and float(value) != value:
-        raise _Inexact(value)
-    return float(value)
+def _decode(row: bytes) -> tuple[Any, ...]:
+    return _layout(len(row) % 8 == 1, len(row) // 8).unpack(row)
+
+
+def _first_inexact(values: Iterable[float]) -> int | None:
+    """The first int among `values` that no float can hold."""
+    return next((v for v in values if isinstance(v, int) and float(v) != v), None)
+
+
+def _inexact(value: int) -> ValueError:
+    return ValueError(
+        f"the int {value} is combined with floats, and no float can hold it exactly; "
+        "reduce the ints in a call of their own, or round it with float()"
+    )
 
 
 def _plain_number(value: Any) -> int | float:
@@ -88,96 +121,80 @@ def _advice(value: object) -> str:
     return ": the values must be an int, a float, a flat list of those, or an array"
 
 
-def _encode(values: Sequence[Any]) -> bytes:
-    """The row for some numbers. One float makes them all floats."""
-    kinds, length = {*map(type, values)}, 8 * len(values)
-    if kinds <= _ONLY_INTS:
-        try:
-            return _layout(length).pack(*values)
-        except struct.error:
-            pass  # The slow way names the int that is too large.
-    elif kinds == _ONLY_FLOATS:
-        return _layout(length + 1).pack(*values)
-    values = [_plain_number(value) for value in values]
-    if {*map(type, values)} == _ONLY_INTS:
-        return _layout(length).pack(*values)
-    try:
-        return _layout(length + 1).pack(*map(_as_float, values))
-    except _Inexact as inexact:
-        raise inexact.explained() from None
-
-
-def _describe(
-    seat: Seat, call: Call, row: bytes, root: int | None, op: str, shape: tuple[int, ...]
-) -> None:
-    if len(row) > seat.max_payload:
-        check_size(len(row), seat.max_payload)
-    if not len(row) % 8:
-        return call.describe(root, op, "int64", shape)
-    if OPERATORS[op].floats is None:
-        raise OPERATORS[op].refusal(op, "floats")
-    return call.describe(root, op, "float64", shape)
+def _plain_numbers(values: Sequence[Any]) -> tuple[Sequence[Any], bool]:
+    """Check some numbers, and return them ready to be packed, and whether they go as floats."""
+    kind = type(values[0]) if values else int
+    if kind is int or kind is float:
+        for value in values:
+            if type(value) is not kind or (kind is int and value.bit_length() > 63):
+                break
+        else:
+            return values, kind is float
+    values = list(map(_plain_number, values))
+    is_float = float in map(type, values)
+    if is_float and (inexact := _first_inexact(values)) is not None:
+        raise _inexact(inexact)
+    return values, is_float
 
 
 def _prepare(
-    seat: Seat, call: Call, values: Any, root: int | None, op: str
-) -> tuple[bytes, tuple[int, ...]]:
-    """Describe the call, and return the row and the shape of a number or a list."""
-    shape: tuple[int, ...] = ()
-    if isinstance(values, _LISTS):
-        # Before anything loops over it, since a range can be longer than memory.
-        check_size(8 * length_of(values), seat.max_payload)
-        row, shape = _encode(values), (len(values),)
+    seat: Seat, call: Call, values: Any, root: int | None, op: str, as_shape: Shape = ()
+) -> tuple[_Reduction, bytes, Shape]:
+    """Describe the call. Return its reduction, and the row and shape of a number or a list."""
+    if not isinstance(values, _LISTS):
+        values, shape = (values,), as_shape
     else:
-        row = _encode((values,))
-    _describe(seat, call, row, root, op, shape)
-    return row, shape
+        if type(values) is range:
+            check_size(8 * length_of(values), seat.max_payload)  # It may be longer than memory.
+        shape = as_shape or (len(values),)
+    values, is_float = _plain_numbers(values)
+    reduction = _reduction(op, is_float, len(values), seat.size)
+    if len(row := reduction.pack(*values)) > seat.max_payload:
+        check_size(len(row), seat.max_payload)
+    call.describe(root, op, reduction.dtype, shape)
+    return reduction, row, shape
 
 
-def _fold(table: Sequence[bytes], op: str, mixed: bool) -> list[Any]:
-    """Combine rows column by column. Only if `mixed` may their types differ."""
-    length = len(table[0])
-    if mixed and any(len(row) != length for row in table):
-        length |= 1
-        decoded: Any = ([*map(_as_float, _layout(len(row)).unpack(row))] for row in table)
-    else:
-        decoded = map(_layout(length).unpack, table)
-    fold: Any = OPERATORS[op].floats if length % 8 else OPERATORS[op].ints
-    return [*map(fold, zip(*decoded))]  # noqa: B905
+def _in_one_type(table: Sequence[bytes], op: str) -> tuple[_Reduction, Sequence[bytes]]:
+    """The reduction for any rows, and those rows, with ints made floats if there are both."""
+    count, lengths = len(table[0]) // 8, set(map(len, table))
+    reduction = _reduction(op, lengths != {8 * count}, count, len(table))
+    if len(lengths) > 1:
+        decoded = list(map(_decode, table))
+        if (inexact := _first_inexact(itertools.chain(*decoded))) is not None:
+            raise _inexact(inexact)
+        table = list(itertools.starmap(reduction.pack, decoded))
+    return reduction, table
 
 
-def _finish(totals: list[Any], op: str, members: int, shape: tuple[int, ...]) -> Any:
-    if (finish := OPERATORS[op].finish) is not None:
-        totals = [finish(total, members) for total in totals]
-    return totals if shape else totals[0]
-
-
-def _combine(call: Call, table: Sequence[bytes], op: str, shape: tuple[int, ...]) -> Any:
-    try:
-        return _finish(_fold(table, op, call.mixed_numbers), op, len(table), shape)
-    except _Inexact as inexact:
-        raise inexact.explained() from None
+def _combine(table: Sequence[bytes], op: str, shape: Shape) -> Any:
+    reduction, table = _in_one_type(table, op)
+    return reduction.finish(reduction.fold(table), shape)
 
 
 async def all_reduce(seat: Seat, call: Call, values: Any, op: str) -> Any:
-    row, shape = _prepare(seat, call, values, None, op)
-    if rows.suits_tree(seat, len(row) | 1):
-        return _finish(await _fold_over_tree(seat, call, row, op), op, seat.size, shape)
-    return _combine(call, await rows.in_one_hop(seat, call, row), op, shape)
+    reduction, row, shape = _prepare(seat, call, values, None, op)
+    if len(row) | 1 <= seat.longest_tree_row:
+        return reduction.finish(await _fold_over_tree(seat, call, row, op), shape)
+    parts = await call.exchange(((row, seat.others),), seat.others)
+    table = rows.in_order(seat, call, parts, row, seat.ranks)
+    if call.mixed_numbers:
+        return _combine(table, op, shape)
+    return reduction.finish(reduction.fold(table), shape)
 
 
 async def reduce_spans(
     seat: Seat, call: Call, values: Any, op: str, root: int | None, spans: rows.Spans
 ) -> Any:
     """`reduce` and `scan`."""
-    row, shape = _prepare(seat, call, values, root, op)
+    _, row, shape = _prepare(seat, call, values, root, op)
     span = spans[seat.index]
     if op == "PRODUCT":
         # It may overflow. Every member works out every result, so that all raise or none does.
         table = await rows.in_one_hop(seat, call, row)
-        return {n: _combine(call, table[:n], op, shape) for n in {*spans} - {0}}.get(span)
+        return {n: _combine(table[:n], op, shape) for n in {*spans} - {0}}.get(span)
     table = await rows.gather_spans(seat, call, row, spans)
-    return _combine(call, table, op, shape) if span else None
+    return _combine(table, op, shape) if span else None
 
 
 async def reduce_scatter(seat: Seat, call: Call, values: Any, op: str) -> Any:
@@ -185,18 +202,17 @@ async def reduce_scatter(seat: Seat, call: Call, values: Any, op: str) -> Any:
     shapes = {(length_of(item),) if isinstance(item, _LISTS) else () for item in items}
     if len(shapes) > 1:
         raise ValueError("values must be a number for each member, or lists of one length")
-    shape: tuple[int, ...] = shapes.pop()
+    shape: Shape = shapes.pop()
     width = math.prod(shape)
-    check_size(8 * width * seat.size, seat.max_payload)
-    whole = _encode([*itertools.chain(*items)] if shape else items)
-    _describe(seat, call, whole, None, op, (seat.size, *shape))
+    check_size(end := 8 * width * seat.size, seat.max_payload)
+    flat = list(itertools.chain(*items)) if shape else items
+    _, whole, whole_shape = _prepare(seat, call, flat, None, op, (seat.size, *shape))
     if op == "PRODUCT":
         # As in `reduce_spans`, every member works out every result.
-        totals = _combine(call, await rows.in_one_hop(seat, call, whole), op, (len(whole) // 8,))
+        totals = _combine(await rows.in_one_hop(seat, call, whole), op, whole_shape)
         return totals[seat.index * width :][:width] if shape else totals[seat.index]
-    end = 8 * width * seat.size
     each = [row + whole[end:] for row in rows.split(whole[:end], seat.size)]
-    return _combine(call, await rows.trade(seat, call, each), op, shape)
+    return _combine(await rows.trade(seat, call, each), op, shape)
 
 
 async def _fold_over_tree(seat: Seat, call: Call, row: bytes, op: str) -> list[Any]:
@@ -204,22 +220,25 @@ async def _fold_over_tree(seat: Seat, call: Call, row: bytes, op: str) -> list[A
     length = 1 + count * _WIDE
 
     def conclude(joined: bytes) -> bytes:
-        table = [row.removesuffix(_INTS) for row in rows.split(joined, seat.size)]
+        table: Sequence[bytes] = [row.removesuffix(_INTS) for row in rows.split(joined, seat.size)]
         try:
-            totals = _fold(table, op, mixed=True)
-        except _Inexact as inexact:
-            return (_INEXACT + _widen(inexact.value)).ljust(length, b"\0")
-        if totals and isinstance(totals[0], float):
-            return (_FLOATS + _encode(totals)).ljust(length, b"\0")
-        return _INTS + b"".join(map(_widen, totals))
+            reduction, table = _in_one_type(table, op)
+        except ValueError:
+            inexact = _first_inexact(itertools.chain(*map(_decode, table))) or 0
+            return (_INEXACT + _widen(inexact)).ljust(length, b"\0")
+        totals = reduction.fold(table)
+        if reduction.dtype == "int64":
+            return _INTS + b"".join(map(_widen, totals))
+        return (_FLOATS + reduction.pack(*totals)).ljust(length, b"\0")
 
     result = await rows.over_tree(seat, call, row.ljust(len(row) | 1, _INTS), conclude, length)
-    if result.startswith(_FLOATS):
-        return [*_layout(len(row) | 1).unpack_from(result, 1)] if count else []
-    starts = range(1, length, _WIDE)
-    totals = [int.from_bytes(result[at : at + _WIDE], "little", signed=True) for at in starts]
-    if totals and result.startswith(_INEXACT):
-        raise _Inexact(totals[0]).explained()
+    if count and result[:1] == _FLOATS:
+        return list(_layout(True, count).unpack_from(result, 1))
+    totals = []
+    for start in range(1, length, _WIDE):
+        totals.append(int.from_bytes(result[start : start + _WIDE], "little", signed=True))
+    if count and result[:1] != _INTS:
+        raise _inexact(totals[0])
     return totals
 
 
@@ -227,9 +246,7 @@ def _widen(value: int) -> bytes:
     return value.to_bytes(_WIDE, "little", signed=True)
 
 
-def _as_ints(values: Any, max_payload: int) -> Sequence[Any]:
-    if type(values) is list and {*map(type, values)} <= _ONLY_INTS:
-        return values
+def _as_list_of_ints(values: Any, max_payload: int) -> list[Any]:
     if not is_ordered(values):
         raise TypeError(f"values must be a list of ints, not {type(values).__name__}")
     if is_array(values) and hasattr(values, "tolist"):
@@ -245,13 +262,16 @@ def _as_ints(values: Any, max_payload: int) -> Sequence[Any]:
 
 
 async def all_gather_ints(seat: Seat, call: Call, values: Any) -> list[list[int]]:
-    row = _encode(_as_ints(values, seat.max_payload))
-    check_size(len(row), seat.max_payload)
-    call.describe(None, None, "int64", (len(row) // 8,))
+    if type(values) is not list or not set(map(type, values)) <= {int}:
+        values = _as_list_of_ints(values, seat.max_payload)
+    layout = _layout(False, len(values))
+    check_size(layout.size, seat.max_payload)
+    row = layout.pack(*_plain_numbers(values)[0])
+    call.describe(None, None, "int64", (len(values),))
     # Every row comes down the tree as well, so here it is all of them that must be small.
-    if rows.suits_tree(seat, len(row)) and len(row) * seat.size <= rows.MAX_TREE_ROW:
+    if len(row) <= seat.longest_tree_row and len(row) * seat.size <= MAX_TREE_ROW:
         joined = await rows.over_tree(seat, call, row, bytes, len(row) * seat.size)
         table = rows.split(joined, seat.size)
     else:
         table = await rows.in_one_hop(seat, call, row)
-    return [*map(list, map(_layout(len(row)).unpack, table))]
+    return list(map(list, map(layout.unpack, table)))

@@ -10,6 +10,7 @@ from ..engine.waits import Route
 from ..tag import Tag
 from ..wire.limits import MAX_ROUTES, WireError
 from .arguments import as_key
+from .tree import longest_tree_row
 
 #: The channel to a member's parent, if any; those to its children; and their branches' sizes.
 Tree = tuple[list[Channel], list[Channel], list[int]]
@@ -38,9 +39,9 @@ class Seat:
         self._engine, self.id, self.ranks, self.lane = engine, id, ranks, lane
         self.rank, self.size, self.index = engine.rank, len(ranks), ranks.index(engine.rank)
         self.max_payload, self.stop = engine.settings.max_payload, engine.session.stop
-        #: The most that a member may pass on for others.
-        self.relay_limit = engine.session.relay_limit
-        self.shares_cores = engine.linker.share_cores(ranks)
+        self.longest_tree_row = longest_tree_row(
+            self.size, engine.session.relay_limit, shares_cores=engine.linker.share_cores(ranks)
+        )
         #: The other members' channels, by member index.
         self.channels = {
             index: engine.peers[rank].channel(lane.key)

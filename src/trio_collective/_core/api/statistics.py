@@ -46,7 +46,7 @@ class PeerStatistics:
     bytes_unconsumed: int
     #: How long calls here have waited for it, including those in progress. A straggler has most.
     seconds_waited: float
-    #: What the connection runs over, such as `"tcp"`, `"tls"` or `"shared memory"`.
+    #: What it runs over: `"tcp"`, `"tls"`, `"shared memory"`, `"unix socket"` or `"stream"`.
     link: Kind
 
 
