@@ -47,7 +47,7 @@ def prepare(world):
     return dict(zip(SMALL_CALLS, calls, strict=False))
 
 
-async def main(result_file):
+async def measure():
     async with join_mesh() as mesh:
         calls = prepare(mesh.world)
         seconds = {name: [] for name in calls}
@@ -57,9 +57,10 @@ async def main(result_file):
             for _ in range(CALLS):
                 await call()
             seconds[name].append((time.perf_counter() - start) / CALLS)
-    if mesh.rank == 0:
-        Path(result_file).write_text(json.dumps(seconds))
+    return mesh.rank, seconds
 
 
 if __name__ == "__main__":
-    trio.run(main, sys.argv[1])
+    rank, seconds = trio.run(measure)
+    if rank == 0:
+        Path(sys.argv[1]).write_text(json.dumps(seconds))

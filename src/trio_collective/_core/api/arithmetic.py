@@ -22,7 +22,7 @@ class Arithmetic:
             )
         if element.kind not in operator.array_kinds:
             raise operator.refusal(op, f"an array of {element.name}")
-        self._dtype, self._is_mean = element.dtype, op == "MEAN"
+        self.dtype, self._is_mean = element.dtype, op == "MEAN"
         self._combine: Callable[..., Any] = getattr(np, operator.ufunc)
         if op == "PRODUCT" and element.kind == "c":
             self._combine = _multiply_complex
@@ -32,15 +32,17 @@ class Arithmetic:
 
     def fold(self, operands: Sequence[Array], into: Array | None = None) -> Array:
         """Combine them all. `into` may be one of the first two, and no other."""
-        result = np.empty(len(operands[0]), self._dtype) if into is None else into
+        result = np.empty(len(operands[0]), self.dtype) if into is None else into
         # Overflow is the caller's arithmetic, and a warning turned error would end the call.
         with np.errstate(all="ignore"):
-            total = self._widen(operands[0])
+            blocks = map(self._widen, operands) if self._widens else iter(operands)
+            total = next(blocks)
             space = total if self._widens else result
-            for operand in operands[1:]:
-                self._combine(total, self._widen(operand), out=space)
+            for block in blocks:
+                self._combine(total, block, out=space)
                 total = space
-            self._conclude(total, len(operands), result)
+            if total is not result or self._is_mean:
+                self._conclude(total, len(operands), result)
         return result
 
     def prefixes(self, operands: Iterable[Array]) -> list[Array]:
@@ -52,7 +54,7 @@ class Arithmetic:
                     total = operand.copy()
                 else:
                     self._combine(total, operand, out=total)
-                results.append(np.empty(len(total), self._dtype))
+                results.append(np.empty(len(total), self.dtype))
                 self._conclude(total, count, results[-1])
         return results
 
@@ -74,7 +76,7 @@ class Arithmetic:
             result[...] = total
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def arithmetic_for(op: str, element: Element) -> Arithmetic:
     """Raises `TypeError` if the operator does not take such elements."""
     return Arithmetic(op, element)

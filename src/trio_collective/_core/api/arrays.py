@@ -16,7 +16,7 @@ from ..engine.call import Call, Sends
 from . import rows
 from .arguments import check_size
 from .arithmetic import Arithmetic, arithmetic_for
-from .blocks import cut, describe, payload_of, recycle, row_shape
+from .blocks import cut, describe, payload_of, row_shape
 from .rows import Spans
 from .seat import Seat
 
@@ -30,17 +30,16 @@ async def all_reduce(seat: Seat, call: Call, array: Any, op: str, out: Any) -> A
     values = view_of(array, "values")
     arithmetic, in_shares = arithmetic_for(op, values.element), _suits_shares(seat, values)
     describe(call, values, values.shape, None, op)
-    result, dtype = result_for(values, values.shape, out), values.element.dtype
+    result = result_for(values, values.shape, out)
     if in_shares:
         await _in_shares(seat, call, values, result, arithmetic, [seat.size] * seat.size)
-        return result.owner
-    row = _whole(values)
-    if len(row) <= seat.longest_tree_row:
-        conclude = functools.partial(_fold_joined, arithmetic, dtype, seat.size)
+    elif len(row := values.tobytes()) <= seat.longest_tree_row:
+        conclude = functools.partial(_fold_joined, arithmetic, seat.size)
         total = await rows.over_tree(seat, call, row, conclude, len(row))
-        result.write(0, np.frombuffer(total, dtype))
+        result.write(0, np.frombuffer(total, values.element.dtype))
     else:
-        _fold_into(result, 0, arithmetic, _operands(await rows.in_one_hop(seat, call, row), dtype))
+        parts = await call.exchange(((row, seat.others),), seat.others)
+        _fold_rows(rows.in_order(seat, call, parts, row, seat.ranks), arithmetic, result)
     return result.owner
 
 
@@ -55,9 +54,9 @@ async def reduce_spans(
     if in_shares:
         await _in_shares(seat, call, values, result, arithmetic, spans)
     else:
-        table = await rows.gather_spans(seat, call, _whole(values), spans)
+        table = await rows.gather_spans(seat, call, values.tobytes(), spans)
         if result is not None:
-            _fold_into(result, 0, arithmetic, _operands(table, values.element.dtype))
+            _fold_rows(table, arithmetic, result)
     return None if result is None else result.owner
 
 
@@ -74,7 +73,7 @@ async def reduce_scatter(seat: Seat, call: Call, array: Any, op: str, out: Any) 
         parts, operands = await _trade_shares(seat, call, values, result, shares)
         _fold_into(result, run.start, arithmetic, operands)
         del operands
-        recycle(seat, parts, seat.others)
+        parts.clear()
     return result.owner
 
 
@@ -85,16 +84,18 @@ def _suits_shares(seat: Seat, values: View) -> bool:
     return nbytes > (SHARES_ABOVE if seat.size > 2 else PAIR_SHARES_ABOVE)
 
 
-def _whole(values: View) -> bytes:
-    return values.read(0, values.memory.size).tobytes()
+def _fold_rows(table: list[bytes], arithmetic: Arithmetic, result: View) -> None:
+    operands = []
+    for row in table:
+        operands.append(np.frombuffer(row, arithmetic.dtype))
+    total = arithmetic.fold(operands, result.flat)
+    if result.flat is None:
+        result.write(0, total)
 
 
-def _operands(table: list[bytes], dtype: np.dtype[Any]) -> list[Array]:
-    return [np.frombuffer(row, dtype) for row in table]
-
-
-def _fold_joined(arithmetic: Arithmetic, dtype: np.dtype[Any], count: int, joined: bytes) -> bytes:
-    return arithmetic.fold(_operands(rows.split(joined, count), dtype)).tobytes()
+def _fold_joined(arithmetic: Arithmetic, count: int, joined: bytes) -> bytes:
+    table = np.frombuffer(joined, arithmetic.dtype)
+    return arithmetic.fold(list(table.reshape(count, len(table) // count))).tobytes()
 
 
 def _fold_into(result: View, start: int, arithmetic: Arithmetic, operands: list[Array]) -> Array:
@@ -149,11 +150,11 @@ async def _in_shares(
         parts, operands = await _trade_shares(seat, call, values, result, shares)
         sends = hand_out(shares[seat.index].start, operands)
         del operands
-        recycle(seat, parts, seat.others)
+        parts.clear()
 
         parts = await call.exchange(sends, seat.others if span else ())
         if result is not None:
             for index, channel in seat.channels.items():
                 seat.check_lengths(call, parts, (channel,), len(shares[index]) * dtype.itemsize)
                 result.write(shares[index].start, np.frombuffer(parts[channel.rank], dtype))
-            recycle(seat, parts, seat.others)
+            parts.clear()

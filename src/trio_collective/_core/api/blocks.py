@@ -22,8 +22,6 @@ BLOCK: Final = 2**20
 #: Blocks that a sender may be ahead of a reader. Fewer leave cores idle. Beyond 5, with a tiny
 #: window, the reader could wait to send an empty message while the sender waits to send a block.
 AHEAD: Final = 4
-#: A peer's last two blocks are kept for reuse, which in a larger group would add up.
-RECYCLE_UP_TO_MEMBERS: Final = 16
 #: Up to this many bytes, a copy or an allocation costs less than avoiding it.
 _SMALL: Final = 2**16
 
@@ -57,13 +55,6 @@ def cut(seat: Seat, values: View, shape: Shape, blocks: int = 1) -> list[range]:
 
 def payload_of(block: Array) -> Payload:
     return block.tobytes() if block.nbytes <= _SMALL else block.view(np.uint8).data
-
-
-def recycle(seat: Seat, parts: dict[int, bytes], sources: Sequence[Channel]) -> None:
-    """Give up the blocks in `parts`. Fresh memory for each would cost more than using it."""
-    for channel in sources if seat.size <= RECYCLE_UP_TO_MEMBERS else ():
-        if len(payload := parts.pop(channel.rank)) > _SMALL:
-            channel.recycle(payload)
 
 
 async def broadcast(seat: Seat, call: Call, array: Any, root: int, out: Any) -> Any:
@@ -170,4 +161,4 @@ async def _move(
             result.write(keeps[1] * count + run.start, read(keeps[0], run))
         for row, channel in takes:
             result.write(row * count + run.start, np.frombuffer(parts[channel.rank], dtype))
-        recycle(seat, parts, sources)
+        parts.clear()

@@ -7,6 +7,8 @@ modules for arrays need numpy, and so are imported only when an array turns up.
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any, Literal, Protocol, SupportsFloat, SupportsIndex, TypeVar, overload
 
@@ -295,9 +297,9 @@ class Group:
             ValueError: `out` has another dtype or shape, is read-only, or requires a gradient.
         """
         with self._seat.call("broadcast_array", label) as call:
-            from .blocks import broadcast
-
-            result: ArrayT = await broadcast(self._seat, call, array, self._root(root), out)
+            result: ArrayT = await _load("blocks").broadcast(
+                self._seat, call, array, self._root(root), out
+            )
         return result
 
     async def all_gather_array(
@@ -310,9 +312,7 @@ class Group:
             ValueError: As for `broadcast_array`.
         """
         with self._seat.call("all_gather_array", label) as call:
-            from .blocks import gather
-
-            result: ArrayT = await gather(self._seat, call, array, None, out)
+            result: ArrayT = await _load("blocks").gather(self._seat, call, array, None, out)
         return result
 
     async def gather_array(
@@ -327,9 +327,9 @@ class Group:
             ValueError: As for `broadcast_array`.
         """
         with self._seat.call("gather_array", label) as call:
-            from .blocks import gather
-
-            result: ArrayT | None = await gather(self._seat, call, array, self._root(root), out)
+            result: ArrayT | None = await _load("blocks").gather(
+                self._seat, call, array, self._root(root), out
+            )
         return result
 
     async def scatter_array(
@@ -344,9 +344,9 @@ class Group:
             ValueError: As for `broadcast_array`, or there is not a row for each member.
         """
         with self._seat.call("scatter_array", label) as call:
-            from .blocks import scatter
-
-            result: ArrayT = await scatter(self._seat, call, array, self._root(root), out)
+            result: ArrayT = await _load("blocks").scatter(
+                self._seat, call, array, self._root(root), out
+            )
         return result
 
     async def all_to_all_array(
@@ -359,9 +359,7 @@ class Group:
             ValueError: As for `broadcast_array`, or there is not a row for each member.
         """
         with self._seat.call("all_to_all_array", label) as call:
-            from .blocks import all_to_all
-
-            result: ArrayT = await all_to_all(self._seat, call, array, out)
+            result: ArrayT = await _load("blocks").all_to_all(self._seat, call, array, out)
         return result
 
     # Numbers
@@ -434,9 +432,7 @@ class Group:
         """
         with self._seat.call("all_reduce", label) as call:
             if _reduces_array(values, op, out):
-                from .arrays import all_reduce
-
-                return await all_reduce(self._seat, call, values, op._value_, out)
+                return await _load("arrays").all_reduce(self._seat, call, values, op._value_, out)
             return await scalars.all_reduce(self._seat, call, values, op._value_)
 
     @overload
@@ -487,9 +483,9 @@ class Group:
         """
         with self._seat.call("reduce_scatter", label) as call:
             if _reduces_array(values, op, out):
-                from .arrays import reduce_scatter
-
-                return await reduce_scatter(self._seat, call, values, op._value_, out)
+                return await _load("arrays").reduce_scatter(
+                    self._seat, call, values, op._value_, out
+                )
             return await scalars.reduce_scatter(self._seat, call, values, op._value_)
 
     @overload
@@ -541,9 +537,9 @@ class Group:
         self, call: Call, values: Any, op: Reduce, root: int | None, spans: rows.Spans, out: Any
     ) -> Any:
         if _reduces_array(values, op, out):
-            from .arrays import reduce_spans
-
-            return await reduce_spans(self._seat, call, values, op._value_, root, spans, out)
+            return await _load("arrays").reduce_spans(
+                self._seat, call, values, op._value_, root, spans, out
+            )
         return await scalars.reduce_spans(self._seat, call, values, op._value_, root, spans)
 
     # Keeping in step
@@ -583,6 +579,12 @@ def skip_call(group: Group, kind: str, label: Any) -> None:
     refusals = (TypeError, ValueError, trio.BusyResourceError)
     with contextlib.suppress(*refusals), group._seat.call(kind, label):
         raise ValueError("the call was skipped")
+
+
+@functools.cache
+def _load(name: str) -> Any:
+    """One of the modules that need numpy. An import statement would slow every small call."""
+    return importlib.import_module(f".{name}", __package__)
 
 
 def _reduces_array(values: object, op: object, out: object) -> bool:

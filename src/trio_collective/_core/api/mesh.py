@@ -31,9 +31,7 @@ class Mesh:
     `Mailbox`.
     """
 
-    def __init__(
-        self, engine: Engine, *, strangers_can_join: bool = False
-    ) -> None:
+    def __init__(self, engine: Engine, *, strangers_can_join: bool = False) -> None:
         self._engine, self._strangers_can_join = engine, strangers_can_join
         self._request_stop: Callable[[], None] = engine.session.stop.request
         self._members: dict[int | str, tuple[int, ...]] = {}
@@ -174,12 +172,3 @@ def on_stop_request(mesh: Mesh, callback: Callable[[], None]) -> Callable[[], No
     """
     mesh._request_stop = callback
     return mesh._engine.session.stop.request
-
-
-def depart(mesh: Mesh) -> None:
-    """Have a normal end of this rank's block close without waiting for the other ranks.
-
-    They carry on, and only a call that needs this rank fails. That gives up the promise that
-    ending is collective, so it is only for callers that must end their meshes in any order.
-    """
-    mesh._engine.session.departs = True

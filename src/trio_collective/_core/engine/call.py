@@ -18,7 +18,7 @@ peers are late.
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import TracebackType
 from typing import Final, Self
 
@@ -121,9 +121,6 @@ class Call(Wait):
     def tag(self) -> Tag:
         tag = self.plan.tag
         return attrs.evolve(tag, sequence=self.sequence, label=self.label, refused=self._refused)
-
-    def __iter__(self) -> Iterator[object]:
-        return iter((self.tag, self.sequence))
 
     @property
     def happened(self) -> bool:

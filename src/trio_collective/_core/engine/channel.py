@@ -14,7 +14,6 @@ from typing import Protocol
 import trio
 
 from ..links.base import Link
-from ..wire.base import Decoder
 from ..wire.control import Control, Credit, WantCredit
 from ..wire.limits import OVERHEAD, WireError
 from .waits import Queue, Route
@@ -30,7 +29,6 @@ class FarEnd(Protocol):
     rank: int
     link: Link
     writer: Writer
-    decoder: Decoder
     #: No more data will come from it; and none that is sent will reach it.
     finished: bool
     departed: bool
@@ -124,10 +122,6 @@ class Channel(Inbox):
         self.blocked[outgoing] = None
         if len(self.blocked) == 1:
             self._ask()
-
-    def recycle(self, payload: bytes) -> None:
-        """Offer the memory of a payload that came from this peer, for the next one of its size."""
-        self.peer.decoder.recycle(payload)
 
     def never_takes(self, outgoing: Outgoing) -> bool:
         # A rank that has only finished still reads, but returns no more credit.

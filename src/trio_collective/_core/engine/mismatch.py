@@ -4,10 +4,9 @@ import math
 
 import attrs
 
-from ..errors import Desync, LengthMismatch, TransportError
+from ..errors import Cause, Desync, LengthMismatch, TransportError
 from ..tag import Tag
 from ..wire.base import Format
-from ..wire.control import Cause
 from ..wire.limits import WireError
 from .channel import Channel
 from .waits import Waits

@@ -1,10 +1,7 @@
 """What the engine needs from a wire format, and the part of decoding that both formats share."""
 
-import io
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable
-from typing import Protocol
+from typing import Final, Protocol
 
 from ..tag import Tag
 from .control import Control
@@ -13,8 +10,10 @@ from .memory import new_buffer
 
 #: Bytes to send: immutable, or a flat view that the caller lends until the call returns.
 Payload = bytes | memoryview
-#: Makes a whole frame of a sequence number and a small payload.
-Framer = Callable[[int, Payload], bytes]
+#: How many of a peer's latest payloads are kept, and how many bytes of them. Larger payloads get
+#: huge pages, which make fresh memory cheap enough.
+PAYLOADS_KEPT: Final = 4
+BYTES_KEPT: Final = 4 * 2**20
 
 
 class Destination(Protocol):
@@ -36,23 +35,20 @@ class Assembly:
     __slots__ = ("_file", "destination", "filled", "sequence", "signature", "size")
 
     def __init__(
-        self,
-        destination: Destination,
-        signature: bytes,
-        sequence: int,
-        size: int,
-        spare: io.BytesIO | None = None,
+        self, destination: Destination, signature: bytes, sequence: int, size: int
     ) -> None:
         self.destination, self.signature, self.sequence = destination, signature, sequence
         self.size, self.filled = size, 0
-        self._file = spare or new_buffer(size)
+        self._file = new_buffer(size)
 
     def buffer(self) -> memoryview:
         """All of the payload. A view that is not released would force a copy in `deliver`."""
         return self._file.getbuffer()
 
-    def deliver(self) -> None:
-        self.destination.deliver(self.signature, self.sequence, self._file.getvalue())
+    def deliver(self) -> bytes:
+        payload = self._file.getvalue()
+        self.destination.deliver(self.signature, self.sequence, payload)
+        return payload
 
 
 class Decoder(ABC):
@@ -66,7 +62,7 @@ class Decoder(ABC):
         self._receiver, self._max_payload = receiver, max_payload
         self._held = b""
         self._filling: Assembly | None = None
-        self._spares: deque[bytes] = deque(maxlen=2)
+        self._kept: list[bytes] = []
         self.due = 0
         #: How much to read next, so as not to copy much that could have been read in place.
         self.read_size = 2**16
@@ -110,23 +106,23 @@ class Decoder(ABC):
             self._filling = None
             self._complete(assembly)
 
-    def recycle(self, payload: bytes) -> None:
-        """Offer a payload's memory for the next of its size. One still in use is only copied."""
-        self._spares.append(payload)
-
     def discard(self) -> None:
-        """Free partial payloads and spares, once nothing more will be read."""
-        self._filling = None
-        self._spares.clear()
+        """Free all that is held, once nothing more will be read."""
+        self._filling, self._kept = None, []
 
-    def _spare(self, size: int) -> io.BytesIO | None:
-        while self._spares:
-            if len(spare := self._spares.popleft()) == size:
-                return io.BytesIO(spare)
-        return None
+    def _assemble(self, to: Destination, signature: bytes, sequence: int, size: int) -> Assembly:
+        # An old payload is let go only now, so that this one gets its memory. Otherwise a caller
+        # would free every member's payload at once, `malloc` would return that much to the kernel,
+        # and the next call would spend most of its time on page faults.
+        kept = self._kept
+        while kept and (len(kept) >= PAYLOADS_KEPT or size + sum(map(len, kept)) > BYTES_KEPT):
+            del kept[0]
+        return Assembly(to, signature, sequence, size)
 
     def _complete(self, assembly: Assembly) -> None:
-        assembly.deliver()
+        payload = assembly.deliver()
+        if assembly.size < BYTES_KEPT:
+            self._kept.append(payload)
 
     def _too_long(self, size: int) -> WireError:
         return WireError(f"a payload of {size} bytes is over max_payload ({self._max_payload})")
@@ -158,12 +154,6 @@ class Format(ABC):
     @abstractmethod
     def head(self, route: bytes, signature: bytes, sequence: int, size: int, piece: int) -> bytes:
         """What goes before the first `piece` bytes of a payload of `size`."""
-
-    def framer(self, route: bytes, signature: bytes) -> Framer:
-        def frame(sequence: int, payload: Payload) -> bytes:
-            return self.head(route, signature, sequence, len(payload), len(payload)) + payload
-
-        return frame
 
     @abstractmethod
     def continuation(self, route: bytes, piece: int) -> bytes:

@@ -159,8 +159,7 @@ class _NativeDecoder(Decoder):
                 return end - start
             if not 0 < piece <= size:
                 raise WireError(f"a piece of {piece} bytes in a payload of {size}")
-            spare = self._spare(size)
-            self._unfinished[route] = Assembly(destination, signature, sequence, size, spare)
+            self._unfinished[route] = self._assemble(destination, signature, sequence, size)
         self._begin_piece(route, piece)
         return body - start
 
@@ -183,8 +182,10 @@ class _NativeDecoder(Decoder):
         self._receiver.control(records.loads(Control, payload))
 
     def _complete(self, assembly: Assembly) -> None:
-        if self._route is not None:
-            del self._unfinished[self._route]
-            if not self._unfinished:
-                self.read_size = 2**16
-        assembly.deliver()
+        if self._route is None:
+            assembly.deliver()
+            return
+        del self._unfinished[self._route]
+        if not self._unfinished:
+            self.read_size = 2**16
+        super()._complete(assembly)

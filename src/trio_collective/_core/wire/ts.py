@@ -4,7 +4,7 @@ import struct
 from typing import Final
 
 from ..tag import Tag
-from .base import Assembly, Decoder, Format, Receiver
+from .base import Decoder, Format, Receiver
 from .limits import WireError
 
 MAGIC: Final = struct.pack("<I", 0x5453434D)
@@ -77,5 +77,5 @@ class _TsDecoder(Decoder):
         if body + size <= len(data):
             destination.deliver(signature, sequence, data[body : body + size])
             return _HEADER_SIZE + size
-        self._filling, self.due = Assembly(destination, signature, sequence, size), size
+        self._filling, self.due = self._assemble(destination, signature, sequence, size), size
         return _HEADER_SIZE
