@@ -17,9 +17,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import itertools
-import logging
 import multiprocessing
-import secrets
 import signal
 import sys
 import time
@@ -38,8 +36,6 @@ STEP = 0.005  # seconds that the stand-in for a forward pass takes
 IDLE_ROUND = 1.0  # seconds: well under Settings.stall_warning, so that idle workers log nothing
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
-logger = logging.getLogger("engine")
-
 
 @dataclass
 class Request:
@@ -51,9 +47,11 @@ class Request:
 #: One step's new token for each running request, by id.
 Tokens = dict[int, int]
 
+SETTINGS = Settings(codec=Pickle(allow=[Request]))
 
-def settings_for(secret: str) -> Settings:
-    return Settings(secret=secret, codec=Pickle(allow=[Request]))
+
+def say(text: object) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 # The scheduler and the workers
@@ -71,7 +69,7 @@ def step(model: blocking.Group, batch: list[Request]) -> Tokens:
 
 
 class Arrivals:
-    """Requests from the front end, which arrive while the model runs. None is its last word."""
+    """Requests that arrive while the model runs. The front end sends None after the last."""
 
     def __init__(self, mesh: blocking.Mesh) -> None:
         self._mesh = mesh
@@ -79,7 +77,7 @@ class Arrivals:
         self._next = mesh.submit(self._box.receive, source=FRONT_END)
 
     def take(self, *, idle: bool) -> list[Request] | None:
-        """Those that have come; or None, if there is no work and will be no more."""
+        """Return the new requests, or None if there is no work and there will be no more."""
         concurrent.futures.wait([self._next], IDLE_ROUND if idle else 0)
         requests: list[Request] = []
         while self._next.done():
@@ -107,7 +105,7 @@ def run_model(mesh: blocking.Mesh) -> None:
             batch = [request for request in batch if request.wanted]
 
 
-def model_process(rank: int, parent: Connection, secret: str) -> None:
+def model_process(rank: int, parent: Connection) -> None:
     torch.set_num_threads(1)
     # A terminal or a service manager signals every process. Only the front end acts on it.
     for number in STOP_SIGNALS:
@@ -116,11 +114,11 @@ def model_process(rank: int, parent: Connection, secret: str) -> None:
     parent.send(listener.address)
     addresses = parent.recv()
     try:
-        with blocking.open_mesh(rank, listener, addresses, settings=settings_for(secret)) as mesh:
+        with blocking.open_mesh(rank, listener, addresses, settings=SETTINGS) as mesh:
             run_model(mesh)
     except CollectiveErrorGroup as failure:
         if FRONT_END in causes(failure)[0].culprits:
-            raise  # it cannot report its own death
+            raise  # The front end reports every death but its own.
         sys.exit(1)
 
 
@@ -143,9 +141,9 @@ class FrontEnd:
             with contextlib.closing(
                 await asyncio.start_server(accept, "127.0.0.1", port)
             ) as server:
-                logger.info("listening on port %d", server.sockets[0].getsockname()[1])
+                say(f"listening on port {server.sockets[0].getsockname()[1]}")
                 await self._mesh.wait_stop_requested()
-            logger.info("draining %d requests", len(self._streams))
+            say(f"draining {len(self._streams)} requests")
             await self._requests.send(None, to=SCHEDULER)
 
     async def _pass_tokens_on(self) -> None:
@@ -176,41 +174,39 @@ class FrontEnd:
             del self._streams[request.id]
 
 
-async def front_end(children: list[Connection], secret: str, port: int) -> None:
+async def front_end(children: list[Connection], port: int) -> None:
     listener = await collective.Listener.bind("127.0.0.1")
     addresses = [listener.address, *(child.recv() for child in children)]
     for child in children:
         child.send(addresses)
-    settings = settings_for(secret)
-    async with collective.open_mesh(FRONT_END, listener, addresses, settings=settings) as mesh:
+    async with collective.open_mesh(FRONT_END, listener, addresses, settings=SETTINGS) as mesh:
         for number in STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, mesh.request_stop)
         await FrontEnd(mesh).serve(port)
 
 
 def main(port: int) -> int:
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch"])
-    secret, children, processes = secrets.token_hex(), [], []
+    children, processes = [], []
     for rank in MODEL_RANKS:
         ours, theirs = context.Pipe()
-        processes.append(context.Process(target=model_process, args=(rank, theirs, secret)))
+        processes.append(context.Process(target=model_process, args=(rank, theirs)))
         processes[-1].start()
         theirs.close()
         children.append(ours)
-        logger.info("rank %d has pid %d", rank, processes[-1].pid)
+        say(f"rank {rank} has pid {processes[-1].pid}")
     try:
-        asyncio.run(front_end(children, secret, port))
+        asyncio.run(front_end(children, port))
     except CollectiveErrorGroup as failure:
         for cause in causes(failure):
-            logger.error("%s", cause)
+            say(cause)
         return 1
     finally:
         for child, process in zip(children, processes, strict=True):
             child.close()
             process.join()
-    logger.info("drained")
+    say("drained")
     return 0
 
 

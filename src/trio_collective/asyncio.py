@@ -1,4 +1,8 @@
-"""The mesh for asyncio. It runs on a trio thread, so a busy event loop holds up no peer."""
+"""The mesh for asyncio, on any event loop.
+
+The classes have the methods of their trio namesakes. The mesh runs on a background thread, so
+peers are served while your event loop is busy.
+"""
 
 import asyncio
 import functools
@@ -7,6 +11,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from . import _core
+from ._checks import Duration
 from ._codecs import Codec
 from ._core import Message, Settings
 from ._threads.awaiting import AsyncBlock, run_job
@@ -54,8 +59,11 @@ class Group(BaseGroup):
     """`trio_collective.Group`, for asyncio tasks. Get one from `Mesh.group` or `.world`.
 
     A call that is cancelled before it has sent or taken anything did not happen; later, it fails
-    the mesh. One that has completed returns, and the cancellation comes at the next `await`. When
-    the mesh fails, a call raises `CollectiveErrorGroup`.
+    the mesh. One that has just completed returns, and the cancellation comes at the next `await`.
+    So a task that you cancel may still have a result, and an `asyncio.timeout` that ends before
+    that `await` raises nothing.
+
+    When the mesh fails, a call raises `CollectiveErrorGroup`. Concurrent tasks each need a lane.
     """
 
     broadcast = _awaiting(_core.Group.broadcast)
@@ -80,7 +88,9 @@ class Group(BaseGroup):
     scan = _awaiting(_core.Group.scan)
     barrier = _awaiting(_core.Group.barrier)
 
-    def ticks(self, interval: float = 0, *, label: int | str | None = None) -> AsyncIterator[int]:
+    def ticks(
+        self, interval: Duration = 0, *, label: int | str | None = None
+    ) -> AsyncIterator[int]:
         """Count rounds 0, 1, 2, ..., at most one every `interval` seconds.
 
         Each round is a collective. After any rank's `Mesh.request_stop`, the loop ends on the
@@ -118,7 +128,7 @@ class Mailbox(BaseMailbox, Generic[T]):
         return await anext(self.messages())
 
 
-# Wrapped apart, since a wrapper in the class would not tie the values' type to the mailbox's.
+# `Mailbox` spells out its own methods, because with these a type checker would lose its `T`.
 _send, _receive = _awaiting(_core.Mailbox[Any].send), _awaiting(_core.Mailbox[Any].receive)
 
 
@@ -154,9 +164,11 @@ def _joining(opener: Callable[_P, Any]) -> Callable[_P, AbstractAsyncContextMana
     def join(*args: _P.args, **kwargs: _P.kwargs) -> AbstractAsyncContextManager[Mesh, None]:
         """`trio_collective.join_mesh`, with the same arguments, for asyncio's `async with`.
 
+        Entering may be cancelled at any point, and leaves no socket behind.
+
         Raises:
-            ValueError: if neither the arguments nor a launcher give the rank, size and address.
-            CollectiveErrorGroup: if the mesh is not formed within `timeout` seconds, or fails.
+            ValueError: If neither the arguments nor a launcher give the rank, size and address.
+            CollectiveErrorGroup: If the mesh is not formed within `timeout` seconds, or fails.
         """
         return AsyncBlock(lambda: opener(*args, **kwargs), Mesh)
 
@@ -172,7 +184,7 @@ def open_mesh(
     listener: Listener,
     addresses: Sequence[str],
     *,
-    timeout: float = 300,
+    timeout: Duration = 300,
     settings: Settings | None = None,
 ) -> AbstractAsyncContextManager[Mesh, None]:
     """Connect to the ranks at `addresses`, which has one `host:port` a rank, in rank order.
@@ -180,7 +192,7 @@ def open_mesh(
     `listener` is this rank's, and is closed whatever happens once the block is entered.
 
     Raises:
-        CollectiveErrorGroup: if the mesh is not formed within `timeout` seconds, or fails.
+        CollectiveErrorGroup: If the mesh is not formed within `timeout` seconds, or fails.
     """
     return AsyncBlock(
         opener_with(rank, listener, addresses, timeout=timeout, settings=settings), Mesh

@@ -1,4 +1,11 @@
-"""The mesh for plain functions. It runs on a trio thread, so peers are served while you compute."""
+"""The mesh for plain functions and threads.
+
+The classes have the methods of their trio namesakes, but block. The mesh runs on a background
+thread, so peers are served while you compute.
+
+Where a method's description speaks of cancellation, read: a `Mesh.timeout` that runs out, or an
+exception from a signal handler.
+"""
 
 import concurrent.futures
 import functools
@@ -12,7 +19,7 @@ from types import TracebackType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from . import _core
-from ._checks import as_seconds
+from ._checks import Duration, as_seconds
 from ._codecs import Codec
 from ._core import CollectiveErrorGroup, Message, Settings
 from ._threads import Driver
@@ -63,7 +70,8 @@ class Group(BaseGroup):
     """`trio_collective.Group`, with calls that block. Get one from `Mesh.group` or `.world`.
 
     A call that is interrupted or times out before it has sent or taken anything did not happen;
-    later, it fails the mesh. When the mesh fails, a call raises `CollectiveErrorGroup`.
+    later, it fails the mesh. When the mesh fails, a call raises `CollectiveErrorGroup`. A second
+    thread that makes a direct call on a busy lane gets `trio.BusyResourceError`.
     """
 
     broadcast = _blocking(_core.Group.broadcast)
@@ -88,7 +96,7 @@ class Group(BaseGroup):
     scan = _blocking(_core.Group.scan)
     barrier = _blocking(_core.Group.barrier)
 
-    def ticks(self, interval: float = 0, *, label: int | str | None = None) -> Iterator[int]:
+    def ticks(self, interval: Duration = 0, *, label: int | str | None = None) -> Iterator[int]:
         """Count rounds 0, 1, 2, ..., at most one every `interval` seconds.
 
         Each round is a collective. After any rank's `Mesh.request_stop`, the loop ends on the
@@ -129,7 +137,7 @@ class Mailbox(BaseMailbox, Generic[T]):
         return self.messages().__next__()
 
 
-# Wrapped apart, since a wrapper in the class would not tie the values' type to the mailbox's.
+# `Mailbox` spells out its own methods, because with these a type checker would lose its `T`.
 _send, _receive = _blocking(_core.Mailbox[Any].send), _blocking(_core.Mailbox[Any].receive)
 
 
@@ -138,7 +146,7 @@ class _Deadline(threading.local):
 
 
 class _Timeout:
-    # Not a `contextmanager`, which would replace an exception whose attributes cannot be set.
+    """A class, since `contextmanager` would replace an exception whose attributes are frozen."""
 
     def __init__(self, deadline: _Deadline, seconds: float) -> None:
         self._deadline, self._seconds = deadline, seconds
@@ -155,7 +163,13 @@ class _Timeout:
 class Mesh(BaseMesh[Group]):
     """One rank's connections to the others. Leave its `with` block, or call `close`.
 
-    Get one from `join_mesh` or `open_mesh`. Any thread may use it.
+    Get one from `join_mesh` or `open_mesh`. Any thread may use it, and so may a signal handler.
+
+    If the interpreter exits with the mesh open, the peers get `PeerFailed`, with the uncaught
+    exception if there is one. Python first waits for every thread but the daemons, so close the
+    mesh on the way out if one of those may be in a call.
+
+    In a forked child, calls raise `trio.ClosedResourceError`, and closing does nothing.
     """
 
     _group_type = Group
@@ -178,14 +192,23 @@ class Mesh(BaseMesh[Group]):
             # What the body raised is all in the outcome.
             raise outcome from outcome.__cause__
 
-    def close(self, timeout: float | None = None, *, error: BaseException | None = None) -> None:
-        """Wait for submitted calls, and then for every rank to close. Again, it does nothing.
+    def close(self, timeout: Duration | None = None, *, error: BaseException | None = None) -> None:
+        """Wait for the submitted sends and collectives, and then for every rank to close.
 
-        With `error`, wait for nothing and raise nothing: peers get `PeerFailed`.
+        This is what the end of the `with` block does. A second call does nothing.
+
+        It does not wait for a `receive`, a `wait_stop_requested` or another thread's direct call.
+        Those raise `trio.ClosedResourceError`, like any later call, and one that was half-way
+        fails the mesh.
+
+        Args:
+            timeout: The seconds to wait at most.
+            error: Fail the mesh with this instead. The call then waits for no rank and raises
+                nothing, and the peers get `PeerFailed`.
 
         Raises:
-            CollectiveErrorGroup: if the mesh has failed, or fails now.
-            TimeoutError: after `timeout` seconds. Peers get `PeerFailed`.
+            CollectiveErrorGroup: If the mesh has failed, or fails now.
+            TimeoutError: After `timeout` seconds. The peers get `PeerFailed`.
         """
         if timeout is not None:
             timeout = as_seconds(timeout, "timeout", zero=True)
@@ -204,13 +227,21 @@ class Mesh(BaseMesh[Group]):
     def submit(
         self, call: Callable[_P, _R], /, *args: _P.args, **kwargs: _P.kwargs
     ) -> concurrent.futures.Future[_R]:
-        """Start one call of this mesh, such as `mesh.world.barrier`, without waiting for it.
+        """Start one call of this mesh, such as `mesh.world.barrier`, and return its future.
 
-        Calls queue in order on their lane, and direct calls wait behind them. Leave the arguments
-        alone until the future is done. Its `cancel` works only while the call is queued.
+        Collectives queue in order on their lane, sends by mailbox and receiver, and receives by
+        mailbox and `source`. Direct calls wait behind them. A small call with nothing queued before
+        it has sent its frames when this returns. Leave the arguments unchanged until the future is
+        done.
+
+        The future's `cancel` works only while the call is queued, and a cancelled collective still
+        uses up its place in the order. Its callbacks run on threads of their own, so they may make
+        calls and wait for other futures.
+
+        If a signal handler raises before this has returned, the call ends as a direct one would.
 
         Raises:
-            TypeError: if `call` is no blocking method of this mesh, its groups or its mailboxes.
+            TypeError: If `call` is no blocking method of this mesh, its groups or its mailboxes.
         """
         owner: Any = getattr(call, "__self__", None)
         ours = getattr(owner, "_mesh", None) is self and isinstance(owner, Mesh | Group | Mailbox)
@@ -224,11 +255,13 @@ class Mesh(BaseMesh[Group]):
         job.exclusive = False
         return self._driver.submit_job(job)
 
-    def timeout(self, seconds: float) -> AbstractContextManager[None, None]:
+    def timeout(self, seconds: Duration) -> AbstractContextManager[None, None]:
         """Give this thread's direct calls in the `with` block `seconds` from now, in all.
 
         A call that is not done by then raises `TimeoutError`, which names the ranks that it
         waited for. If it had sent or taken anything, the mesh fails with `Abandoned`.
+
+        Timeouts nest. They do not cover submitted calls, `close`, or your own code.
         """
         return _Timeout(self._deadline, as_seconds(seconds, "seconds", zero=True))
 
@@ -266,9 +299,12 @@ def _joining(opener: Callable[_P, Any]) -> Callable[_P, Mesh]:
     def join(*args: _P.args, **kwargs: _P.kwargs) -> Mesh:
         """Join now, as `trio_collective.join_mesh` does on entry, with the same arguments.
 
+        Use the mesh in a `with` block, or keep it and call `Mesh.close` later. If a signal handler
+        raises meanwhile, nothing is left open.
+
         Raises:
-            ValueError: if neither the arguments nor a launcher give the rank, size and address.
-            CollectiveErrorGroup: if the mesh is not formed within `timeout` seconds.
+            ValueError: If neither the arguments nor a launcher give the rank, size and address.
+            CollectiveErrorGroup: If the mesh is not formed within `timeout` seconds.
         """
         return Driver(lambda: opener(*args, **kwargs)).open(Mesh)
 
@@ -284,7 +320,7 @@ def open_mesh(
     listener: Listener,
     addresses: Sequence[str],
     *,
-    timeout: float = 300,
+    timeout: Duration = 300,
     settings: Settings | None = None,
 ) -> Mesh:
     """Connect now to the ranks at `addresses`, which has one `host:port` a rank, in rank order.
@@ -292,7 +328,7 @@ def open_mesh(
     `listener` is this rank's, and is closed whatever happens.
 
     Raises:
-        CollectiveErrorGroup: if the mesh is not formed within `timeout` seconds.
+        CollectiveErrorGroup: If the mesh is not formed within `timeout` seconds.
     """
     return Driver(opener_with(rank, listener, addresses, timeout=timeout, settings=settings)).open(
         Mesh
