@@ -1,4 +1,4 @@
-"""A large payload is not copied, and reusing its memory changes no result that is still held."""
+"""A large payload is not copied on its way to the caller."""
 
 from trio_collective._core.wire.native import NativeFormat
 
@@ -31,29 +31,3 @@ def test_a_payload_is_handed_over_with_no_copy():
         receive(decoder, b"a", 32)
         payload = take()
     assert payload == b"a" * 32 * PIECE
-
-
-def test_a_recycled_payload_holds_the_next():
-    decoder, take = open_decoder()
-    receive(decoder, b"a", 16)
-    decoder.recycle(take())
-    with memory_under(8 * PIECE):
-        receive(decoder, b"b", 16)
-    assert take() == b"b" * 16 * PIECE
-
-
-def test_a_recycled_payload_that_is_still_held_is_not_overwritten():
-    decoder, take = open_decoder()
-    receive(decoder, b"a")
-    held = take()
-    decoder.recycle(held)
-    receive(decoder, b"b")
-    assert (held, take()) == (b"a" * PIECE, b"b" * PIECE)
-
-
-def test_a_recycled_payload_of_another_size_is_not_used():
-    decoder, take = open_decoder()
-    receive(decoder, b"a", 2)
-    decoder.recycle(take())
-    receive(decoder, b"b")
-    assert take() == b"b" * PIECE

@@ -9,7 +9,7 @@ import attrs
 import pytest
 
 from trio_collective import Settings, open_mesh
-from trio_collective._core.api import arrays, blocks, rows
+from trio_collective._core.api import arrays, blocks, tree
 from trio_collective._core.connect import connector
 from trio_collective._core.engine import outcome, session, waits, writer
 from trio_collective._core.errors import Cause
@@ -32,7 +32,6 @@ LIMITS = {
     "A signature": spec.HEADER.unpack(b"\xff" * spec.HEADER.size)[2],
     "One piece": limits.MAX_PIECE,
     "A piece that": writer.PIECE,
-    "Group size up to": blocks.RECYCLE_UP_TO_MEMBERS,
     "A control message": limits.MAX_CONTROL,
     "The message of": outcome.MESSAGE_LENGTH,
     "Its traceback": outcome.TRACEBACK_LENGTH,
@@ -66,7 +65,7 @@ def test_the_table_of_limits_has_the_codes_number(start):
 
 
 def test_the_thresholds_are_the_codes():
-    constants = {name.lstrip("_"): value for name, value in (vars(rows) | vars(arrays)).items()}
+    constants = {name.lstrip("_"): value for name, value in (vars(tree) | vars(arrays)).items()}
     constants |= {"BLOCK": blocks.BLOCK, "AHEAD": blocks.AHEAD}
     documented = {name.strip("`"): number(value) for name, value in table("wire.md", "Constant")}
     assert documented == {name: value for name, value in constants.items() if type(value) is int}

@@ -18,7 +18,7 @@ from trio_collective import (
     Settings,
     Wire,
 )
-from trio_collective._core.api import arrays, rows
+from trio_collective._core.api import arrays, tree
 from trio_collective._core.wire import limits, records
 from trio_collective._core.wire.control import Control
 
@@ -236,7 +236,7 @@ async def test_a_share_must_be_as_long_as_its_signature_says(autojump_clock, goo
 
 
 async def test_a_branch_of_a_tree_must_bring_a_row_for_each_member(autojump_clock):
-    size = rows.ONE_HOP_MEMBERS + 1
+    size = tree.ONE_HOP_MEMBERS + 1
     signature = spec.signature("all_reduce", 0, [[0, size, 1]], None, "SUM", "int64", [])
     scripts = [saying(spec.first(b"", signature, 1, bytes(8)))] * (size - 1)
     await assert_refused(

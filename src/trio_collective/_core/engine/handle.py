@@ -80,6 +80,6 @@ class MeshHandle:
         if not self.entered.is_set():
             return f"connecting, not yet to {names.several(self._engine.peers.unconnected())}"
         if waits := self.describe_waits():
-            return f"waiting in {waits.replace(', waiting for ', ', for ')}"
+            return f"waiting in {waits}".replace(", waiting for rank", ", for rank")
         recent = self._waits.recent_calls()
         return f"in no call; its last was {names.call(recent[-1])}" if recent else "in no call yet"

@@ -5,8 +5,7 @@ The names of these classes and of their fields go on the wire, so changing one c
 
 import attrs
 
-from ..errors import Cause as Cause
-from ..errors import TransportError
+from ..errors import Cause, TransportError
 from ..tag import Tag
 from . import records
 from .limits import MAX_RANKS
