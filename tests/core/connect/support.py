@@ -241,9 +241,7 @@ class CancelAtStep(trio.abc.Instrument):
 
 @contextmanager
 def reserved(host="127.0.0.1"):
-    """An address that no other process gets, but at which a mesh can listen."""
-    if sys.platform != "linux":
-        pytest.skip("only Linux lets a test hold a port that a mesh then binds")
+    """An address at which a mesh can listen. On Linux, no other process gets it meanwhile."""
     try:
         sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError:
@@ -254,4 +252,7 @@ def reserved(host="127.0.0.1"):
             sock.bind((host, 0))
         except OSError:
             pytest.skip(f"this machine has no {host}")
-        yield str(Address(host, sock.getsockname()[1]))
+        address = str(Address(host, sock.getsockname()[1]))
+        if sys.platform != "linux":
+            sock.close()  # Elsewhere a port that is held would keep out the mesh too.
+        yield address

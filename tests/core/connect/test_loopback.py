@@ -50,6 +50,7 @@ def descriptors():
 
 
 both_ways = pytest.mark.parametrize("way", ["open_mesh", "join_mesh"])
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc and limits")
 
 
 @both_ways
@@ -67,7 +68,7 @@ async def test_ipv6(way):
         await assert_forms(await openings(way, address, 3))
 
 
-async def test_localhost_is_a_rendezvous_that_needs_no_secret(caplog):
+async def test_localhost_is_a_rendezvous(caplog):
     with reserved() as address:
         by_name = address.replace("127.0.0.1", "localhost")
         await assert_forms(await openings("join_mesh", by_name, 3))
@@ -104,6 +105,7 @@ async def test_a_taken_port_is_named_by_join_mesh_and_by_listener():
     assert cause.__cause__.errno == refused.value.errno == errno.EADDRINUSE
 
 
+@linux_only
 @both_ways
 async def test_cancelling_at_any_point_leaves_no_descriptor_or_task(way):
     async def stay(opening):
@@ -169,6 +171,7 @@ trio.run(main, sys.argv[1], sys.argv[2], int(sys.argv[3]))
 """
 
 
+@linux_only
 @both_ways
 @pytest.mark.parametrize("spare", [0, 3, 5])
 def test_running_out_of_descriptors_names_the_limit(way, spare):

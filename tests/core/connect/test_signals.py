@@ -90,7 +90,7 @@ def join_with_ctrl_c_at(step, opener, address, rank, size):
     return bool(interrupted)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors in /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors in Linux's /proc")
 @pytest.mark.parametrize(
     ("opener", "rank", "size"),
     [*((by_rendezvous, rank, 3) for rank in range(3)), (by_listener, 0, 2), (by_listener, 1, 2)],
