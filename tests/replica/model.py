@@ -1,7 +1,7 @@
 """A fast simulator of a replica's protocol: `python -m tests.replica.model FIRST_SEED COUNT`.
 
 It runs the real rounds, hand-over, log, state machine and queue of requests, and the team's real
-safety rules (`may_promise`, `judge` and `record_after`). These are modelled:
+safety rules (`may_promise` and `judge`). These are modelled:
 
 - The choice of members. Any processes may try to form a generation at any time, which covers every
   partition and every wrong suspicion.
@@ -173,9 +173,10 @@ class Process:
         said = await seat.all_gather(marshal.dumps(attrs.astuple(keeper.record)))
         held = [records.Record(*marshal.loads(one)) for one in said]
         votes = [member.host.votes for member in mesh.members]
-        if (verdict := records.judge(held, votes, model.voters, durable=True)) is None:
+        offers = [records.Offer(*one, 1, 0, False) for one in zip(held, votes, strict=True)]
+        if (verdict := records.judge(offers, mesh.number, model.voters, durable=True)) is None:
             return
-        record = records.record_after(verdict, held, mesh.number, 1)
+        record = verdict.record
         await keeper.synchronize(seat, verdict.source, held, record)
         await seat.barrier()
         if not record.established:

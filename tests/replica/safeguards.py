@@ -25,7 +25,7 @@ EDITS = {
     "a promise above the last": (records.may_promise, "number > ", "number >= "),
     "no vote after a wipe": (
         records.majority_team,
-        "2 * count > listed",
+        "2 * teams.count(record.team) > listed",
         "2 * len(voters) > listed",
     ),
     "generation before length": (
@@ -33,7 +33,7 @@ EDITS = {
         "record.synced, record.position",
         "0, record.position",
     ),
-    "a founding in two steps": (records.record_after, "team, source.established", "team, True"),
+    "a founding in two steps": (records.judge, "wanted is not None, number", "True, number"),
     "one transaction for log and number": (
         LogKeeper.synchronize,
         "await log.write(record=record, keep=start, entries=parts)",

@@ -7,10 +7,10 @@ from typing import Final
 
 import trio
 
-Job = Callable[[], None]
+DiskJob = Callable[[], None]
 
 
-async def _run_in_thread(job: Job) -> None:
+async def _run_in_thread(job: DiskJob) -> None:
     # The default limiter is shared with the user's threads, which could keep a write waiting.
     await trio.to_thread.run_sync(job, limiter=trio.CapacityLimiter(1))
 
@@ -18,7 +18,7 @@ async def _run_in_thread(job: Job) -> None:
 #: Runs one blocking job, and raises what it raises. The tests' kit sets its own for each rank,
 #: which takes virtual time and uses no thread. If it is cancelled, the job has run whole or not
 #: at all.
-disk_runner: Final[ContextVar[Callable[[Job], Awaitable[None]]]] = ContextVar(
+disk_runner: Final[ContextVar[Callable[[DiskJob], Awaitable[None]]]] = ContextVar(
     "disk_runner", default=_run_in_thread
 )
 
@@ -36,11 +36,11 @@ class Disk:
 
     def __init__(self, patience: float) -> None:
         self._patience = patience
-        self._queue, self._jobs = trio.open_memory_channel[tuple[Job, trio.Event]](math.inf)
+        self._queue, self._jobs = trio.open_memory_channel[tuple[DiskJob, trio.Event]](math.inf)
         #: This is cancelled when a job outlasts `patience`. Its user replaces it then.
         self.while_quick = trio.CancelScope()
 
-    async def serve(self, close: Job) -> None:
+    async def serve(self, close: DiskJob) -> None:
         """The task that runs the jobs. A job's error comes out here, and so ends the member."""
         try:
             async for job, done in self._jobs:
@@ -51,7 +51,7 @@ class Disk:
         finally:
             close()  # No job is running now, and none will.
 
-    async def run(self, job: Job) -> None:
+    async def run(self, job: DiskJob) -> None:
         """Return once `job` and all the jobs before it have run."""
         done = trio.Event()
         self._queue.send_nowait((job, done))

@@ -14,7 +14,7 @@ from typing import Any, Final
 import attrs
 
 from .._team import Record
-from .disk import Job
+from .disk import DiskJob
 from .machine import Snapshot
 from .store import Contents, Store
 
@@ -29,7 +29,7 @@ class Log:
     def __init__(
         self,
         store: Store,
-        run: Callable[[Job], Awaitable[None]],
+        run: Callable[[DiskJob], Awaitable[None]],
         contents: Contents,
         owner: dict[str, Any],
     ) -> None:
@@ -100,10 +100,12 @@ class Log:
         replaced by `entries`.
         """
         keep = self.position if keep is None else keep
-        first = self.base if snapshot is None else snapshot.position
-        self._entries = [*self.entries_after(first)[: keep - first], *entries]
-        self._bytes = sum(map(len, self._entries))
-        self._record, self.snapshot = record or self._record, snapshot or self.snapshot
+        if snapshot is not None:
+            self._entries = self.entries_after(snapshot.position)[: keep - snapshot.position]
+            self.snapshot, self._bytes = snapshot, sum(map(len, self._entries))
+        self._bytes += sum(map(len, entries)) - sum(map(len, self.entries_after(keep)))
+        self._entries[keep - self.base :] = entries
+        self._record = record or self._record
         self._settled_on_disk = self.settled
         header = {"owner": self._owner, "token": self.token, "settled": self.settled}
         header["record"] = _as_stored(self._record)

@@ -23,7 +23,7 @@ _SNAPSHOT: Final = struct.Struct("<Q16sI")
 _SUBMITTER: Final = struct.Struct("<QQ")
 
 
-class Outcome(NamedTuple):
+class Result(NamedTuple):
     """What `apply` did with one command."""
 
     value: Any = None
@@ -73,7 +73,7 @@ class Machine:
         #: What the last entry's commands raised, by their index, until a snapshot covers them.
         self.errors: dict[int, Exception] = {}
 
-    def apply(self, entry: bytes, own_token: int) -> dict[int, Outcome]:
+    def apply(self, entry: bytes, own_token: int) -> dict[int, Result]:
         """Apply the next entry, and return the outcomes of one submitter's commands, by serial."""
         outcomes = {}
         # An interrupt can leave the state half changed, and it then matches no position.
@@ -88,7 +88,7 @@ class Machine:
                 self.lineage = hashlib.sha256(self.lineage + raised).digest()[:16]
                 value = None
             if token == own_token:
-                outcomes[serial] = Outcome(value, self.errors.get(index))
+                outcomes[serial] = Result(value, self.errors.get(index))
         self.position = position
         return outcomes
 

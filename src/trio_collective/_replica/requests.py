@@ -5,7 +5,7 @@ from typing import Final
 import attrs
 import trio
 
-from .machine import Outcome, pack_command
+from .machine import Result, pack_command
 
 #: The most bytes of one encoded command, and roughly of all that a member holds or sends at once.
 MAX_BYTES: Final = 16 * 2**20
@@ -26,7 +26,7 @@ class Submission:
     serial: int
     packed: bytes
     #: Set when the command is applied here. It may still change, until `done` is set.
-    outcome: Outcome | None = None
+    outcome: Result | None = None
     done: trio.Event = attrs.Factory(trio.Event)
 
 
@@ -74,7 +74,7 @@ class Requests:
                 chosen.append(submission.packed)
         return b"".join(chosen)
 
-    def note_applied(self, outcomes: dict[int, Outcome]) -> None:
+    def note_applied(self, outcomes: dict[int, Result]) -> None:
         for serial, outcome in outcomes.items():
             if serial in self.submissions:
                 self.submissions[serial].outcome = outcome
@@ -86,7 +86,7 @@ class Requests:
                 submission.outcome = None
             elif submission.outcome is None or not outcomes_stand:
                 lost = ResultLost("the command was applied while this member was cut off")
-                submission.outcome = Outcome(error=lost)
+                submission.outcome = Result(error=lost)
 
     def acknowledge(self) -> None:
         """Every member has applied what this one has, with the same commands raising."""
@@ -100,5 +100,5 @@ class Requests:
             closed = trio.ClosedResourceError(
                 "the replica's block ended while this command waited; it may yet be applied"
             )
-            submission.outcome = Outcome(error=closed)
+            submission.outcome = Result(error=closed)
         self.acknowledge()

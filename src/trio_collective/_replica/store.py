@@ -124,12 +124,13 @@ class Store:
     def _take_lock(self) -> list[int] | None:
         """Returns the mark, if there is one."""
         lock = self._lock = self._connect(self._lock_path)
-        lock.executescript(
-            f"PRAGMA synchronous = {self._synchronous}; PRAGMA locking_mode = EXCLUSIVE;"
-            f"BEGIN EXCLUSIVE; CREATE TABLE IF NOT EXISTS mark {_COLUMNS}; COMMIT"
-        )
+        lock.execute(f"PRAGMA synchronous = {self._synchronous}")
+        lock.execute(f"CREATE TABLE IF NOT EXISTS mark {_COLUMNS}")
         # The mark is one short row that is overwritten in place, so it needs no journal.
-        lock.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+        lock.executescript(
+            "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"
+            "PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT"
+        )
         rows = _rows(lock, "mark")
         return json.loads(rows[0]) if rows else None
 
