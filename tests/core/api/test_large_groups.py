@@ -9,6 +9,8 @@ import pytest
 import trio
 
 from trio_collective import Abandoned, Deadlock, Desync, LengthMismatch, Reduce, Settings, causes
+from trio_collective._core.links import linker
+from trio_collective._core.wire.process import ProcessInfo
 
 from ..transports import TS, Fake, KiB, cause, messages_sent
 
@@ -59,6 +61,19 @@ def test_a_small_group_keeps_one_hop():
         return trio.current_time() - 10
 
     assert Fake(latency=0.25).run(8, body) == [0.25] * 8
+
+
+@pytest.mark.parametrize(("cores", "messages"), [(1, 2 * 7), (7, 2 * 7), (8, 8 * 7)])
+def test_neighbours_use_a_star_only_if_they_share_cores(memory, monkeypatch, cores, messages):
+    # Each rank is pinned to one core, so none could tell by looking at itself alone.
+    masks = ({"cores": f"{1 << rank % cores:x}"} for rank in range(8))
+    monkeypatch.setattr(linker, "describe_this_process", lambda: ProcessInfo(**next(masks)))
+
+    async def body(mesh):
+        assert await mesh.world.all_reduce(1, Reduce.SUM) == 8
+        return messages_sent(mesh)
+
+    assert sum(memory.run(8, body)) == messages
 
 
 def test_a_barrier_holds_everyone_for_a_leaf(memory):

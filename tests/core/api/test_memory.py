@@ -1,6 +1,7 @@
 """Memory is bounded, and a call that returns has let go of its arguments."""
 
 import struct
+import sys
 
 import numpy as np
 import pytest
@@ -40,6 +41,27 @@ def test_a_root_that_runs_ahead_is_held_and_another_lane_keeps_working(virtual):
     with memory_under(3 * window):
         virtual.run(2, body, Settings(window=window))
     assert len(sent) == count
+
+
+@pytest.mark.parametrize(("size", "kept"), [(MiB // 2, 4), (3 * MiB // 2, 2), (4 * MiB, 0)])
+def test_only_a_peers_last_few_payloads_are_kept_and_none_after_the_block(size, kept):
+    taken, unshared = [], [bytes(size)]
+
+    def count_kept():
+        usual = max(map(sys.getrefcount, unshared))
+        return sum(references > usual for references in map(sys.getrefcount, taken))
+
+    async def body(mesh):
+        for _ in range(6):
+            if mesh.rank == 0:
+                await mesh.world.broadcast(bytes(size))
+            else:
+                taken.append(await mesh.world.broadcast())
+        await mesh.world.barrier()
+        return mesh, count_kept()
+
+    _, (_mesh, kept_in_the_block) = Fake().run(2, body)
+    assert (kept_in_the_block, count_kept()) == (kept, 0)
 
 
 @pytest.mark.parametrize("by_mail", [False, True], ids=["lane", "mailbox"])

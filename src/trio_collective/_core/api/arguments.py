@@ -12,10 +12,12 @@ from ..wire.limits import MAX_NAME
 #: Up to this many bytes, copying a buffer costs less than borrowing it.
 _COPY_UP_TO = 2**16
 
+#: What a caller may give a call, to tell it from another that looks alike.
 Label = int | str | None
 
 
 def as_name(value: object, what: str) -> str:
+    """The name of a lane, a mailbox or the like. `what` says which, for the error."""
     if not isinstance(value, str):
         raise TypeError(f"{what} must be a str, not {value!r}")
     try:
@@ -24,7 +26,7 @@ def as_name(value: object, what: str) -> str:
         raise ValueError(f"{what} {value!r} is not valid Unicode") from None
     if size > MAX_NAME:
         raise ValueError(f"{what} {value[:20]!r}... has {size} bytes; the limit is {MAX_NAME}")
-    # Not str(value), which gives an enum member's name.
+    # For a member of an enum of strings, str(value) would give its name and not its value.
     return str.__str__(value)
 
 
@@ -60,9 +62,8 @@ def as_list(values: Any, what: str, size: int) -> list[Any]:
     # A range or an iterator can be longer than memory, so take no more than shows that.
     items = list(itertools.islice(values, size + 1))
     if len(items) != size:
-        found = length_of(values) if isinstance(values, Sized) else len(items)
-        more = " or more" if found > size and not isinstance(values, Sized) else ""
-        raise ValueError(f"{what} must have one item for each of {size} members, not {found}{more}")
+        found = len(items) if len(items) < size else f"{len(items)} or more"
+        raise ValueError(f"{what} must have one item for each of {size} members, not {found}")
     return items
 
 

@@ -1,5 +1,9 @@
 """Reductions of arrays: small ones whole, and large ones in shares.
 
+A small array travels whole, as a row, and each member combines all the rows itself. A large one is
+cut into a share for each member, who combines that share alone and passes the totals on, so that
+the work and the traffic do not grow with the size of the group.
+
 Every algorithm combines the members' values in member order, so all give the same bits.
 """
 
@@ -22,7 +26,7 @@ from .seat import Seat
 
 #: Arrays with more bytes than this are reduced in shares.
 SHARES_ABOVE: Final = 2**16
-#: With two members shares save no traffic, only memory and time between checkpoints.
+#: With two members, shares save no traffic. They only bound memory and the time between turns.
 PAIR_SHARES_ABOVE: Final = 2**20
 
 
@@ -125,7 +129,7 @@ async def _trade_shares(
 async def _in_shares(
     seat: Seat, call: Call, values: View, result: View | None, arithmetic: Arithmetic, spans: Spans
 ) -> None:
-    """Run by run: a reduce-scatter, and then each member hands its totals to those that want."""
+    """Reduce a few blocks at a time. Each member combines a share, and sends the totals out."""
     if result is not None:
         values = values.safe_from(result, seat.index)
     dtype, span = values.element.dtype, spans[seat.index]

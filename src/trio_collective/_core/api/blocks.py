@@ -19,8 +19,9 @@ from .seat import Seat
 
 #: Bytes of one block: small enough to be used while it is still in cache.
 BLOCK: Final = 2**20
-#: Blocks that a sender may be ahead of a reader. Fewer leave cores idle. Beyond 5, with a tiny
-#: window, the reader could wait to send an empty message while the sender waits to send a block.
+#: Blocks that a sender may be ahead of a reader. Fewer would leave cores idle. With more than 5
+#: and a tiny window, the reader could wait to send an empty message while the sender waits to send
+#: a block, and neither would go on.
 AHEAD: Final = 4
 #: Up to this many bytes, a copy or an allocation costs less than avoiding it.
 _SMALL: Final = 2**16

@@ -14,7 +14,7 @@ from typing import Any, Literal, Protocol, SupportsFloat, SupportsIndex, TypeVar
 
 import trio
 
-from ..._checks import as_int, as_seconds
+from ..._checks import Duration, as_int, as_seconds
 from ..engine.call import Call
 from ..wire.native import DEFAULT_LANE, LANE
 from . import patterns, rows, scalars
@@ -553,7 +553,7 @@ class Group:
             else:
                 await rows.in_one_hop(seat, call, b"")
 
-    def ticks(self, interval: float = 0, *, label: Label = None) -> AsyncIterator[int]:
+    def ticks(self, interval: Duration = 0, *, label: Label = None) -> AsyncIterator[int]:
         """Count rounds 0, 1, 2, ..., at most one every `interval` seconds.
 
         Each round is a collective. After any rank's `Mesh.request_stop`, the loop ends on the
@@ -564,11 +564,11 @@ class Group:
             TypeError: `interval` is not a number of seconds.
             ValueError: `interval` is negative, or the wire is `Wire.TS_COLLECTIVE`.
         """
-        interval = as_seconds(interval, "interval", zero=True)
+        seconds = as_seconds(interval, "interval", zero=True)
         # A bad label, or a wire that cannot carry ticks, is reported here and not in the loop.
         label = None if label is None else as_key(label, "label")
         self._seat.call("ticks", label)
-        return Ticks(self._seat, interval, label)
+        return Ticks(self._seat, seconds, label)
 
 
 def skip_call(group: Group, kind: str, label: Any) -> None:

@@ -17,6 +17,7 @@ Tree = tuple[list[Channel], list[Channel], list[int]]
 
 
 def open_route(engine: Engine, key: bytes, what: str) -> Route:
+    """The lane or mailbox for `key`. `what` names its kind, in case the wire has none."""
     if key:
         engine.session.require(what)
     try:

@@ -1,8 +1,13 @@
-"""One route between this rank and one peer: its memory channel, and the credit both ways.
+"""One lane or mailbox between this rank and one peer: its memory channel, and its flow control.
 
-All counts are totals of `Parcel.cost` since the mesh formed, so a newer `Credit` makes an
-older one needless. A message may start while at most a window is unconsumed, whatever its own
-size; so a window of any size lets any payload through.
+The peer's receive task puts each frame into the memory channel, and a call takes it out. The
+receive task never waits for room, since that would hold up every other lane. Memory is bounded
+at the sender instead, which counts what it has sent. The receiver reports what its calls have
+consumed, in a `Credit`, and a message may start only while the difference is within the
+receiver's window. The message's own size does not count, so any window lets any payload through.
+
+All counts are totals of `Parcel.cost` since the mesh formed, so a newer `Credit` makes an older
+one needless.
 """
 
 import math
@@ -29,8 +34,9 @@ class FarEnd(Protocol):
     rank: int
     link: Link
     writer: Writer
-    #: No more data will come from it; and none that is sent will reach it.
+    #: No more data will come from it.
     finished: bool
+    #: It has also closed its connection, so nothing that is sent will reach it.
     departed: bool
 
     def tell(self, message: Control, *key: Hashable) -> None: ...
@@ -45,6 +51,7 @@ class Inbox:
         self._frames_in, self._frames_out = trio.open_memory_channel[Frame](math.inf)
         #: The number of frames in the channel.
         self.ready = 0
+        #: The cost of the messages that have begun to arrive, and of those that calls have taken.
         self.admitted = self.consumed = 0
         self.messages_received = self.bytes_received = 0
         self.waited = 0.0
@@ -86,9 +93,12 @@ class Inbox:
 
 
 class Channel(Inbox):
+    """An inbox for a peer's frames, together with the sending side of the same route."""
+
     def __init__(self, peer: FarEnd, route: Route, window: int, peer_window: int) -> None:
         super().__init__(peer.rank, route, window)
         self.peer, self._writer, self._peer_window = peer, peer.writer, peer_window
+        #: The cost of the messages sent, and how much of that the peer is known to have consumed.
         self.sent = self.credited = 0
         #: Parcels that wait for credit, in order.
         self.blocked: OrderedDict[Outgoing, None] = OrderedDict()
@@ -97,6 +107,7 @@ class Channel(Inbox):
         self.messages_sent = self.bytes_sent = 0
 
     def overrun(self) -> None:
+        """The peer has begun a message although the window is full."""
         raise WireError(f"more unconsumed data than the window ({self.window} bytes)")
 
     def send_frame(self, frame: bytes, size: int, cost: int) -> int:
@@ -128,6 +139,7 @@ class Channel(Inbox):
         return self.peer.departed or (self.peer.finished and outgoing in self.blocked)
 
     def withdraw(self, outgoing: Outgoing) -> None:
+        """Stop sending a parcel. If none of it has gone, it no longer counts as sent."""
         if outgoing in self.blocked:
             del self.blocked[outgoing]
         else:
@@ -150,7 +162,7 @@ class Channel(Inbox):
                 self._ask()
 
     def on_want_credit(self) -> None:
-        # Credit held back for a batch could starve a sender that is within its window.
+        # Credit is normally reported in batches, which could starve a sender that now needs it.
         self.report_at = 0
         self.report()
 

@@ -53,7 +53,10 @@ def explain_mismatch(
 
 
 def from_own_side(cause: Cause, rank: int, waits: Waits) -> Cause:
-    """Another rank's account of a mismatch, turned around if this rank is its other side."""
+    """Restate a mismatch that another rank found, if this rank made the call that it was shown.
+
+    Each rank then reads "this rank" beside its own call, and blames a rank that differs from it.
+    """
     own_calls = (*waits.recent_calls(), *(wait.tag for wait in waits))
     if type(cause) is Desync and cause.observer is not None:
         if cause.rank == rank or (cause.received in own_calls and cause.expected not in own_calls):

@@ -1,4 +1,9 @@
-"""One connection's sending side."""
+"""One connection's sending side.
+
+Most frames are small and the link has room, so a caller writes its frame itself, with no task
+involved. Whatever the link does not take at once is left to the writer task. That task cuts large
+payloads into pieces, and between two pieces lets control frames and other lanes have their turn.
+"""
 
 import itertools
 from collections import deque
@@ -50,9 +55,9 @@ class Writer:
     """Sends what it can at once, and has a task for the rest.
 
     Invariants:
-    - A frame is never torn: once its first byte is out, its last goes before any other.
+    - Once a frame's first byte is out, the rest of it goes before any other frame.
     - `inline` is set only while the task has nothing to do.
-    - Control frames go first, and routes take turns by the piece.
+    - Control frames go first, and routes take turns, one piece each.
     - After `withdraw`, nothing here refers to the caller's buffer.
     """
 
@@ -64,7 +69,8 @@ class Writer:
         # The rest of the frame that is going out, and the parcel that it belongs to.
         self._unsent: list[Payload] = []
         self._current: Outgoing | None = None
-        #: Names the frame's piece, if that is large and nothing of the frame has gone.
+        #: Identifies the frame's piece, if it is large and nothing of the frame has gone. Links
+        #: through shared memory use this to write a piece once for all its readers.
         self._key: Hashable = None
         self._work = trio.lowlevel.ParkingLot()
         self.inline: InlineLink | None = None
@@ -89,6 +95,7 @@ class Writer:
             return 0
 
     def complete(self, rest: bytes, outgoing: Outgoing | None = None) -> None:
+        """Have the task send the rest of a frame of which `send_inline` has sent a part."""
         if outgoing is not None:
             outgoing.started, outgoing.cut = True, len(outgoing.parcel.payload)
         self._unsent, self._current = [rest], outgoing
@@ -135,7 +142,7 @@ class Writer:
         self._start_task()
 
     def _break(self, error: Exception) -> None:
-        # The kernel reports an error only once.
+        # The kernel reports an error only once, so keep it for the receive task to judge.
         self.error = error
         self._start_task()
 
@@ -169,6 +176,7 @@ class Writer:
             self._on_progress()
 
     def _next_frame(self) -> bool:
+        """Choose the frame that goes next, and return whether there is one."""
         self._key = None
         if self._control:
             self._unsent = [self._control.pop(next(iter(self._control)))]
@@ -196,6 +204,7 @@ class Writer:
         return True
 
     def _advance(self, sent: int) -> None:
+        """Note that the link has taken so many more bytes of the current frame."""
         unsent, outgoing, self._key = self._unsent, self._current, None
         while unsent and sent >= len(unsent[0]):
             sent -= len(unsent.pop(0))

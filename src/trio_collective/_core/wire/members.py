@@ -1,10 +1,10 @@
-"""A group's members in short: every frame carries them, and so does each notice of a desync."""
+"""A compact form for a group's members, since every frame and each desync notice has them."""
 
 import functools
 
 from .limits import MAX_RANKS, WireError
 
-#: Ranks, and evenly spaced ones as (first, count, step).
+#: Each item is one rank, or a run of evenly spaced ranks as (first, count, step).
 Runs = tuple[int | tuple[int, int, int], ...]
 
 
@@ -33,7 +33,7 @@ def from_runs(runs: Runs) -> tuple[int, ...]:
     return _expand(runs)
 
 
-# Every peer passes on the same notice, which would otherwise cost the square of the mesh's size.
+# Every peer passes on the same notice. Expanding each copy would take quadratic time.
 @functools.lru_cache(maxsize=8)
 def _expand(runs: Runs) -> tuple[int, ...]:
     members: list[int] = []

@@ -1,4 +1,9 @@
-"""The native wire's frames. docs/wire.md is the specification."""
+"""The native wire's frames. docs/wire.md is the specification.
+
+A frame is a header, a route that names its lane or mailbox, a signature that describes its call,
+and a piece of payload. Large payloads go in several pieces, between which other routes' frames
+and control messages may come, so the decoder assembles one payload for each route.
+"""
 
 import functools
 import json
