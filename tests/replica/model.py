@@ -27,7 +27,7 @@ from unittest import mock
 import attrs
 
 from trio_collective._replica import copy, handover, log, machine, rounds
-from trio_collective._replica.store import Contents
+from trio_collective._replica.directory import Contents
 from trio_collective._team import records
 
 from . import history
@@ -41,10 +41,10 @@ def until(condition):
     yield condition
 
 
-class ModelStore:
-    """Has the effects of `Store`, as test_store.py checks."""
+class ModelDirectory:
+    """Has the effects of `Directory`, as test_directory.py checks."""
 
-    path = Path("model", "log.db")
+    path = log_file = Path("model")
 
     def __init__(self):
         self.header, self.snapshot, self.entries = {}, b"", {}
@@ -131,7 +131,7 @@ class Host:
     name: str
     votes: bool
     apply: object
-    store: ModelStore = attrs.Factory(ModelStore)
+    store: ModelDirectory = attrs.Factory(ModelDirectory)
     process: "Process | None" = None
 
 
@@ -346,7 +346,7 @@ class Model:
         others = [host for host in self.hosts if host.votes and host is not victim.host]
         if 2 * sum(host.store.is_established for host in others) > self.voters:
             self.counts["wiped disks"] += 1
-            victim.host.store = ModelStore()
+            victim.host.store = ModelDirectory()
 
     def cut_link(self, victim):
         self.counts["cut links"] += 1

@@ -1,11 +1,13 @@
 """Replicas in a cluster of the tests' kit, which a test uses from outside."""
 
 import contextlib
+import functools
 import sqlite3
 
 import trio
 
 from trio_collective import open_replica
+from trio_collective._replica.disk import disk_runner
 from trio_collective.testing import FakeNetwork, open_cluster
 
 from . import history
@@ -35,6 +37,8 @@ class Members:
 
     async def _run(self, rank, arguments):
         ending = None
+        if around_disk := arguments.pop("around_disk", None):
+            disk_runner.set(functools.partial(around_disk, disk_runner.get()))
         try:
             async with open_replica(**arguments) as self._replicas[rank]:
                 with trio.CancelScope() as self._scopes[rank]:

@@ -7,8 +7,8 @@ import pytest
 import trio
 
 from trio_collective import HandshakeError, Pickle, ResultLost, Settings, causes
-from trio_collective._replica import disk, handover
-from trio_collective._replica.store import Store
+from trio_collective._replica import handover
+from trio_collective._replica.directory import Directory
 
 from . import history
 from .history import Refused, old_apply
@@ -230,42 +230,34 @@ async def test_a_state_that_the_codec_refuses_ends_the_member_and_loses_nothing(
 
 
 async def test_a_failed_write_ends_that_member_alone(autojump_clock, monkeypatch):
-    def append(store, *arguments, real=Store.append):
-        if store.path.parent == members.cluster.directory(1):
+    def append(store, *arguments, real=Directory.append):
+        if store.path == members.cluster.directory(1):
             store._writer().execute("PRAGMA max_page_count = 1")
         real(store, *arguments)
 
     async with open_members() as members:
-        monkeypatch.setattr(Store, "append", append)
+        monkeypatch.setattr(Directory, "append", append)
         assert await members[0].submit("x" * 100_000) == 0
         error = await members.ended(1)
         assert error.errno == errno.ENOSPC
         assert str(members.cluster.directory(1) / "log.db") in str(error)
 
 
-async def test_a_member_whose_write_is_stuck_is_dropped_and_then_returns(
-    autojump_clock, monkeypatch, caplog
-):
-    async def serve(self, close, real=disk.Disk.serve):
-        async def run(job):
-            if stalls and "stuck" in repr(job):
-                await trio.sleep(stalls.pop())
-            await inner(job)
+async def test_a_member_whose_write_is_stuck_is_dropped_and_then_returns(autojump_clock, caplog):
+    async def run_late(run, job):
+        await trio.sleep(stalls.pop() if stalls else 0)
+        await run(job)
 
-        inner = disk.disk_runner.get()
-        disk.disk_runner.set(run)
-        await real(self, close)
-
-    stalls = [500]
-    monkeypatch.setattr(disk.Disk, "serve", serve)
-    async with open_members(settings=Settings(liveness=10)) as members:
+    stalls = []
+    async with open_members(settings=Settings(liveness=10), around_disk=run_late) as members:
+        stalls.append(100)
         began = trio.current_time()
         async with trio.open_nursery() as nursery:
             for rank in range(3):
                 nursery.start_soon(members[rank].submit, f"stuck {rank}")
             await trio.sleep(15)
             assert sorted(len(members[rank].state) for rank in range(3)) == [0, 3, 3]
-        assert 500 <= trio.current_time() - began < 520
+        assert 100 <= trio.current_time() - began < 120
         await members.together(0, 1, 2)
     assert "log.db has taken more than 10 s" in caplog.text
 

@@ -9,7 +9,7 @@ import trio.testing
 
 from trio_collective import CollectiveErrorGroup, NoQuorum, Settings, causes, open_replica
 from trio_collective._replica import requests
-from trio_collective._replica.store import Store
+from trio_collective._replica.directory import Directory
 from trio_collective.testing import open_cluster
 
 from . import history
@@ -19,8 +19,8 @@ from .support import open_members, waits
 @pytest.fixture
 def writes(monkeypatch):
     """Gets an item for each transaction, on any member."""
-    marks, real = [], Store._set_mark
-    monkeypatch.setattr(Store, "_set_mark", lambda *given: marks.append(real(*given)))
+    marks, real = [], Directory._set_mark
+    monkeypatch.setattr(Directory, "_set_mark", lambda *given: marks.append(real(*given)))
     return marks
 
 

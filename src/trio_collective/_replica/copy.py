@@ -21,7 +21,7 @@ class Copy:
     async def load(self) -> None:
         """Bring the state as far as the directory is known to be settled."""
         if self.log.snapshot is not None:
-            self.machine.restore(self.log.snapshot, str(self.log.path))
+            self.machine.restore(self.log.snapshot, str(self.log.directory.log_file))
             await self.apply_through(self.log.settled)
 
     async def save(self) -> None:
@@ -52,7 +52,7 @@ class Copy:
             logger.warning(
                 "the other members went on after `apply` had raised for different commands than "
                 "it did here, so the state in %s is replaced by theirs",
-                self.log.path.parent,
+                self.log.directory.path,
             )
         machine.restore(snapshot, "the team's snapshot")
         self.requests.note_snapshot(machine.serials, outcomes_stand=agrees)
@@ -63,8 +63,8 @@ class Copy:
         with contextlib.suppress(AttributeError):  # A frozen exception takes no note.
             error.add_note(
                 "This command had another outcome on another member, or in an earlier run, so this "
-                f"member ends. Keep {self.log.path.parent}, and start the member again with code "
-                "that can apply the command."
+                f"member ends. Keep {self.log.directory.path}, and start the member again with "
+                "code that can apply the command."
             )
         return error
 

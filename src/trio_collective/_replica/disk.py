@@ -3,10 +3,11 @@
 import math
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import Final
+from typing import Final, TypeVar
 
 import trio
 
+T = TypeVar("T")
 DiskJob = Callable[[], None]
 
 
@@ -34,8 +35,9 @@ class Disk:
     So what a member has in memory is what its disk will hold, whenever a generation fails.
     """
 
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
+    def __init__(self) -> None:
+        #: The seconds that a job may take.
+        self.patience = math.inf
         self._queue, self._jobs = trio.open_memory_channel[tuple[DiskJob, trio.Event]](math.inf)
         #: This is cancelled when a job outlasts `patience`. Its user replaces it then.
         self.while_quick = trio.CancelScope()
@@ -44,15 +46,16 @@ class Disk:
         """The task that runs the jobs. A job's error comes out here, and so ends the member."""
         try:
             async for job, done in self._jobs:
-                self.while_quick.deadline = trio.current_time() + self._patience
+                self.while_quick.deadline = trio.current_time() + self.patience
                 await disk_runner.get()(job)
                 self.while_quick.deadline = math.inf
                 done.set()
         finally:
             close()  # No job is running now, and none will.
 
-    async def run(self, job: DiskJob) -> None:
-        """Return once `job` and all the jobs before it have run."""
-        done = trio.Event()
-        self._queue.send_nowait((job, done))
+    async def run(self, job: Callable[[], T]) -> T:
+        """Return what `job` returns, once it and all the jobs before it have run."""
+        results, done = list[T](), trio.Event()
+        self._queue.send_nowait((lambda: results.append(job()), done))
         await done.wait()
+        return results[0]

@@ -4,24 +4,15 @@ import contextlib
 
 import trio
 
+from .._codecs import Pickle
 from .._core import CollectiveErrorGroup, Mesh
 from .requests import Requests
-
-
-class _Ring:
-    """The codec of a message that says nothing."""
-
-    def encode(self, value: None) -> bytes:
-        return b""
-
-    def decode(self, data: bytes) -> None:
-        return None
 
 
 class Doorbell:
     def __init__(self, mesh: Mesh, requests: Requests) -> None:
         self._mesh, self._requests = mesh, requests
-        self._mailbox = mesh.mailbox("the replica's doorbell", codec=_Ring())
+        self._mailbox = mesh.mailbox("the replica's doorbell", codec=Pickle())
         self._sleep = trio.CancelScope()
         #: The rank whose ring ended the last sleep.
         self._heard: int | None = None

@@ -14,9 +14,9 @@ from typing import Any, Final
 import attrs
 
 from .._team import Record
+from .directory import Contents, Directory
 from .disk import DiskJob
 from .machine import Snapshot
-from .store import Contents, Store
 
 #: A snapshot costs as much as the state is large, so one is due only when the entries have
 #: outgrown both the last snapshot and this many bytes.
@@ -28,7 +28,7 @@ _LEAP: Final = 2**32
 class Log:
     def __init__(
         self,
-        store: Store,
+        directory: Directory,
         run: Callable[[DiskJob], Awaitable[None]],
         contents: Contents,
         owner: dict[str, Any],
@@ -38,11 +38,11 @@ class Log:
         for key, found in header.get("owner", {}).items():
             if found != owner[key]:
                 raise ValueError(
-                    f"{store.path.parent} belongs to a member with {key}={found!r}, and this one "
+                    f"{directory.path} belongs to a member with {key}={found!r}, and this one "
                     f"has {key}={owner[key]!r}. Each member needs a directory of its own; to move "
                     "a team or change its voters, see `trio-collective recover`"
                 )
-        self.path, self._store, self._run, self._owner = store.path, store, run, owner
+        self.directory, self._run, self._owner = directory, run, owner
         self._record = Record(**header.get("record", {}))
         self.token: int = header.get("token", secrets.randbits(64))
         #: None until a generation has given this member the state.
@@ -84,7 +84,7 @@ class Log:
         self._settled_on_disk = self.position
         self._entries.append(entry)
         self._bytes += len(entry)
-        await self._run(partial(self._store.append, self.position, entry))
+        await self._run(partial(self.directory.append, self.position, entry))
 
     async def write(
         self,
@@ -110,29 +110,29 @@ class Log:
         header = {"owner": self._owner, "token": self.token, "settled": self.settled}
         header["record"] = _as_stored(self._record)
         stored = snapshot and (snapshot.position, snapshot.data)
-        await self._run(partial(self._store.write, header, stored, keep, entries))
+        await self._run(partial(self.directory.write, header, stored, keep, entries))
 
 
-def recover_directory(directory: Path) -> tuple[int, int]:
+def recover_directory(path: Path) -> tuple[int, int]:
     """Make a directory the start of a new team. Returns its last generation and position.
 
     Raises:
         OSError: It is in use, damaged or cannot be written.
         ValueError: It holds no state, or has a newer format.
     """
-    with contextlib.closing(Store(directory)) as store:
-        if not store.path.is_file():
-            raise ValueError(f"{directory} is no replica's directory: it has no {store.path.name}")
-        contents = store.open(backup=True)
+    with contextlib.closing(Directory(path)) as directory:
+        if not directory.log_file.is_file():
+            raise ValueError(f"{path} is no replica's directory: it has no log.db")
+        contents = directory.open(backup=True)
         if not contents.snapshot:
-            raise ValueError(f"{directory} holds no state, since it was never in a generation")
+            raise ValueError(f"{path} holds no state, since it was never in a generation")
         old = Record(**contents.header["record"])
         # The clock keeps the numbers rising if one backup is recovered twice.
         number = max(old.promised + _LEAP, time.time_ns() // 1000)
         record = Record(promised=number, synced=number)
         header = {"settled": contents.header["settled"], "record": _as_stored(record)}
         position = Snapshot(contents.snapshot).position + len(contents.entries)
-        store.write(header, None, position, ())
+        directory.write(header, None, position, ())
     return old.synced, position
 
 

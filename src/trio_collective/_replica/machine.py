@@ -11,8 +11,6 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import Any, Final, NamedTuple
 
-import attrs
-
 from .._codecs import Codec
 
 #: The submitter's token, the command's serial, and its length.
@@ -30,21 +28,12 @@ class Result(NamedTuple):
     error: Exception | None = None
 
 
-@attrs.frozen
 class Snapshot:
-    """An encoded state. Its other attributes are read from the head of `data`."""
+    """An encoded state, with what the head of its bytes says."""
 
-    data: bytes = attrs.field(repr=False)
-    position: int = attrs.field(init=False)
-    lineage: bytes = attrs.field(init=False)
-
-    @position.default
-    def _read_position(self) -> int:
-        return int(_SNAPSHOT.unpack_from(self.data)[0])
-
-    @lineage.default
-    def _read_lineage(self) -> bytes:
-        return bytes(_SNAPSHOT.unpack_from(self.data)[1])
+    def __init__(self, data: bytes) -> None:
+        head: tuple[int, bytes, int] = _SNAPSHOT.unpack_from(data)
+        self.data, (self.position, self.lineage, self.submitters) = data, head
 
 
 def pack_command(token: int, serial: int, encoded: bytes) -> bytes:
@@ -106,7 +95,7 @@ class Machine:
     def restore(self, snapshot: Snapshot, origin: str) -> None:
         """Raises what the codec does, if it refuses the snapshot, and then changes nothing."""
         start = _SNAPSHOT.size
-        end = start + _SUBMITTER.size * _SNAPSHOT.unpack_from(snapshot.data)[2]
+        end = start + _SUBMITTER.size * snapshot.submitters
         try:
             self.state = self._codec.decode(snapshot.data[end:])
         except Exception as error:

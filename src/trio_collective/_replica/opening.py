@@ -10,6 +10,7 @@ import trio
 from .._core import CollectiveErrorGroup, Mesh, Settings, open_block_nursery, protected_context
 from .._team import Generation, Member, open_member
 from .copy import Copy, logger
+from .directory import Directory
 from .disk import Disk, is_simulated
 from .doorbell import Doorbell
 from .handover import LogKeeper
@@ -17,7 +18,6 @@ from .log import Log
 from .machine import Machine
 from .replica import Progress, Replica, StateT, check_plain_function
 from .rounds import make_rounds
-from .store import Contents, Store
 
 #: Seconds for which a member that leaves waits for the others to end the generation with it.
 _LEAVING: Final = 5.0
@@ -68,16 +68,39 @@ async def open_replica(
             member; or what the codec raised for a snapshot.
     """
     check_plain_function(apply, "apply")
-    files = _Files(_as_directory(directory), name, state, apply)
+    path = _as_path(directory)
+
+    @protected_context
+    async def open_keeper(
+        address: str, voters: tuple[str, ...], settings: Settings
+    ) -> AsyncIterator[LogKeeper]:
+        """The team calls this with the arguments in the form in which it has checked them."""
+        machine = Machine(state, apply, settings.codec)
+        machine.restore(machine.snapshot(), "state=")  # Refuses a bad state, and copies a good one.
+        owner = {"address": address, "voters": sorted(voters), "name": name}
+        disk.patience, files = settings.liveness, Directory(path, flush=not is_simulated())
+        async with open_block_nursery() as nursery:
+            nursery.start_soon(disk.serve, files.close)
+            log = Log(files, disk.run, await disk.run(files.open), owner)
+            copy = Copy(log, machine, settings.max_payload)
+            await copy.load()
+            yield LogKeeper(copy)
+            # Upgraded code then starts from this state, and replays no old command.
+            await copy.save()
+            await disk.run(files.close)
+            nursery.cancel_scope.cancel()
+
+    disk, progress = Disk(), Progress()
     async with (
         open_member(
-            address, voters, files.open, name=name, bind=bind, timeout=timeout, settings=settings
+            address, voters, open_keeper, name=name, bind=bind, timeout=timeout, settings=settings
         ) as member,
         open_block_nursery() as nursery,
     ):
-        progress, copy = Progress(), files.copy
+        assert isinstance(member.keeper, LogKeeper)
+        copy = member.keeper.copy
         replica = Replica[StateT](copy, progress, member.settings.codec)
-        nursery.start_soon(_take_part, member, files.disk, copy, progress, name="replica")
+        nursery.start_soon(_take_part, member, disk, copy, progress, name="replica")
         try:
             await replica.catch_up()
             yield replica
@@ -91,37 +114,6 @@ async def open_replica(
         nursery.cancel_scope.deadline = trio.current_time() + _LEAVING * is_running
 
 
-class _Files:
-    """Opens the directory, once the team has checked the arguments on which that depends."""
-
-    def __init__(self, directory: Path, name: str, state: Any, apply: Callable[..., Any]) -> None:
-        self._directory, self._name, self._state, self._apply = directory, name, state, apply
-        self.disk: Disk
-        self.copy: Copy
-
-    @protected_context
-    async def open(
-        self, address: str, voters: tuple[str, ...], settings: Settings
-    ) -> AsyncIterator[LogKeeper]:
-        machine = Machine(self._state, self._apply, settings.codec)
-        machine.restore(machine.snapshot(), "state=")  # Refuses a bad state, and copies a good one.
-        owner = {"address": address, "voters": sorted(voters), "name": self._name}
-        self.disk = disk = Disk(settings.liveness)
-        store = Store(self._directory, flush=not is_simulated())
-        async with open_block_nursery() as nursery:
-            nursery.start_soon(disk.serve, store.close)
-            found: list[Contents] = []
-            await disk.run(lambda: found.append(store.open()))
-            log = Log(store, disk.run, found.pop(), owner)
-            self.copy = Copy(log, machine, settings.max_payload)
-            await self.copy.load()
-            yield LogKeeper(self.copy)
-            # Upgraded code then starts from this state, and replays no old command.
-            await self.copy.save()
-            await disk.run(store.close)
-            nursery.cancel_scope.cancel()
-
-
 async def _take_part(member: Member, disk: Disk, copy: Copy, progress: Progress) -> None:
     """Run each generation until this member has left, and stand aside while its disk is stuck."""
     while True:
@@ -131,13 +123,13 @@ async def _take_part(member: Member, disk: Disk, copy: Copy, progress: Progress)
                     async with generation as mesh:
                         await _run_generation(generation, mesh, copy, progress)
             except CollectiveErrorGroup as error:
-                error.add_note(f"this member's directory is {copy.log.path.parent}")
+                error.add_note(f"this member's directory is {copy.log.directory.path}")
                 raise
             return
         logger.warning(
             "a write to %s has taken more than %g s, which is Settings.liveness; the other members "
             "go on without this one until it ends",
-            copy.log.path,
+            copy.log.directory.log_file,
             member.settings.liveness,
         )
         with member.aside():
@@ -160,7 +152,7 @@ async def _run_generation(
         progress.changed()
 
 
-def _as_directory(directory: str | os.PathLike[str]) -> Path:
+def _as_path(directory: str | os.PathLike[str]) -> Path:
     if not isinstance(directory, str | os.PathLike):
         raise TypeError(f"directory must be a path, not {directory!r}")
     if not os.fspath(directory).strip():

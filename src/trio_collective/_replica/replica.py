@@ -60,7 +60,7 @@ class Replica(Generic[StateT]):
         self._waiting_for_room = trio.Lock()
 
     def __repr__(self) -> str:
-        return f"<Replica in {self._copy.log.path.parent}>"
+        return f"<Replica in {self._copy.log.directory.path}>"
 
     @property
     def state(self) -> StateT:

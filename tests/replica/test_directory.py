@@ -10,22 +10,22 @@ import sys
 
 import pytest
 
-from trio_collective._replica import store as module
-from trio_collective._replica.store import FORMAT, Contents, Store
+from trio_collective._replica import directory as module
+from trio_collective._replica.directory import FORMAT, Contents, Directory
 
-from .model import ModelStore
+from .model import ModelDirectory
 from .support import back_up, files_in
 
 
 def read(directory, **options):
-    with contextlib.closing(Store(directory, flush=False)) as store:
+    with contextlib.closing(Directory(directory, flush=False)) as store:
         return store.open(**options)
 
 
 @contextlib.contextmanager
 def filled(directory):
     """A store that is still open, with a snapshot at position 2 and twenty entries after it."""
-    with contextlib.closing(Store(directory, flush=False)) as store:
+    with contextlib.closing(Directory(directory, flush=False)) as store:
         store.open()
         store.write({"said": 1}, (2, b"snapshot " * 900), 2, [])
         for position in range(3, 23):
@@ -47,9 +47,9 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="Windows cannot copy 
 @pytest.mark.parametrize("seed", range(5))
 def test_it_keeps_what_the_simulators_store_keeps(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(module, "_PART", 7)
-    luck, model, base, last = random.Random(seed), ModelStore(), 0, 0
+    luck, model, base, last = random.Random(seed), ModelDirectory(), 0, 0
     for life in range(8):
-        with contextlib.closing(Store(tmp_path, flush=False)) as store:
+        with contextlib.closing(Directory(tmp_path, flush=False)) as store:
             assert store.open() == model.open()
             for step in range(5):
                 if (life or step) and luck.random() < 0.5:

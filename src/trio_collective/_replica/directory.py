@@ -30,7 +30,6 @@ FORMAT: Final = 1
 #: A snapshot is stored in parts of this many bytes, since SQLite limits the size of a value.
 _PART: Final = 2**24
 _COLUMNS: Final = "(number INTEGER PRIMARY KEY, data BLOB, checksum INTEGER)"
-_WHAT_TO_DO: Final = "Empty the directory, and this member will get the state from the others"
 
 
 @attrs.frozen
@@ -42,12 +41,12 @@ class Contents:
     entries: list[bytes] = attrs.Factory(list)
 
 
-class Store:
+class Directory:
     """Every method raises an `OSError` that names the file, if that is unusable or damaged."""
 
-    def __init__(self, directory: Path, *, flush: bool = True) -> None:
+    def __init__(self, path: Path, *, flush: bool = True) -> None:
         self._synchronous = "FULL" if flush else "OFF"
-        self.path, self._lock_path = directory / "log.db", directory / "lock.db"
+        self.path, self.log_file, self._lock_file = path, path / "log.db", path / "lock.db"
         self._connections = contextlib.ExitStack()
         self._lock: sqlite3.Connection
         self._log: sqlite3.Connection | None = None
@@ -62,25 +61,25 @@ class Store:
         Raises:
             ValueError: It has a newer format, or it is a backup and `backup` is false.
         """
-        _make_directory(self.path.parent)
-        with _naming(self._lock_path):
+        _make_directory(self.path)
+        with _naming(self._lock_file):
             mark = self._take_lock()
-        with _naming(self.path):
-            contents = self._read() if self.path.exists() else Contents()
+        with _naming(self.log_file):
+            contents = self._read() if self.log_file.exists() else Contents()
         if mark is None and contents.header and not backup:
             raise ValueError(
-                f"{self.path} has no mark in {self._lock_path.name}, so it is taken for a backup. "
-                f"To start a new team from it, run: trio-collective recover {self.path.parent}"
+                f"{self.log_file} has no mark in lock.db, so it is taken for a backup. "
+                f"To start a new team from it, run: trio-collective recover {self.path}"
             )
         if mark is not None and [self._version, self._snapshot[0] + len(contents.entries)] < mark:
-            raise _damage(self.path, "it has lost writes that it had stored")
+            raise _damage(self.log_file, "it has lost writes that it had stored")
         if mark is None and not contents.header:
             self._set_mark(0)
         return contents
 
     def append(self, position: int, entry: bytes) -> None:
         """Add one entry to the end of the log."""
-        with _naming(self.path):
+        with _naming(self.log_file):
             _insert(self._writer(), "entries", position, entry)
         self._set_mark(position)
 
@@ -95,7 +94,7 @@ class Store:
 
         A `snapshot`, given with its position, replaces the last one and the entries that it covers.
         """
-        with _naming(self.path), self._writer() as log:
+        with _naming(self.log_file), self._writer() as log:
             log.execute("BEGIN")
             if self._version == 0:
                 log.execute(f"PRAGMA user_version = {FORMAT}")
@@ -123,7 +122,7 @@ class Store:
 
     def _take_lock(self) -> list[int] | None:
         """Returns the mark, if there is one."""
-        lock = self._lock = self._connect(self._lock_path)
+        lock = self._lock = self._connect(self._lock_file)
         lock.execute(f"PRAGMA synchronous = {self._synchronous}")
         lock.execute(f"CREATE TABLE IF NOT EXISTS mark {_COLUMNS}")
         # The mark is one short row that is overwritten in place, so it needs no journal.
@@ -135,19 +134,21 @@ class Store:
         return json.loads(rows[0]) if rows else None
 
     def _set_mark(self, position: int) -> None:
-        with _naming(self._lock_path):
+        with _naming(self._lock_file):
             _insert(self._lock, "mark", 0, b"[%20d, %20d]" % (self._version, position))
 
     def _read(self) -> Contents:
         # Closing an ordinary connection would fold the write-ahead log into the database, and so
         # change a directory that is then refused, or destroy what damage has left of it.
-        mode = "mode=ro" if Path(f"{self.path}-wal").exists() else "immutable=1"
-        with contextlib.closing(sqlite3.connect(f"{self.path.as_uri()}?{mode}", uri=True)) as log:
+        mode = "mode=ro" if Path(f"{self.log_file}-wal").exists() else "immutable=1"
+        with contextlib.closing(
+            sqlite3.connect(f"{self.log_file.as_uri()}?{mode}", uri=True)
+        ) as log:
             (found,) = log.execute("PRAGMA user_version").fetchone()
             if found > FORMAT:
                 raise ValueError(
-                    f"{self.path} has format {found}, and this release of trio-collective reads "
-                    f"formats up to {FORMAT}. Run the release that wrote it, or a later one"
+                    f"{self.log_file} has format {found}, and this release of trio-collective "
+                    f"reads formats up to {FORMAT}. Run the release that wrote it, or a later one"
                 )
             if found == 0 and not log.execute("SELECT 1 FROM sqlite_master").fetchone():
                 return Contents()
@@ -166,7 +167,7 @@ class Store:
 
     def _writer(self) -> sqlite3.Connection:
         if self._log is None:
-            self._log = self._connect(self.path)
+            self._log = self._connect(self.log_file)
             # `fullfsync` is for macOS, whose plain fsync leaves the data in the drive's cache.
             # `auto_vacuum` and the size limit give space back after a snapshot.
             self._log.executescript(
@@ -181,7 +182,7 @@ class Store:
         with contextlib.suppress(FileExistsError):
             path.touch(mode=0o600, exist_ok=False)
         # Only the lock must not wait: a backup's reader can hold up the log for a moment.
-        timeout = 0 if path == self._lock_path else 5
+        timeout = 0 if path == self._lock_file else 5
         connection = sqlite3.connect(path, timeout, isolation_level=None, check_same_thread=False)
         self._connections.callback(connection.close)
         return connection
@@ -218,7 +219,8 @@ def _rows(database: sqlite3.Connection, table: str) -> dict[int, bytes]:
 
 
 def _damage(path: Path, reason: str) -> OSError:
-    return OSError(errno.EIO, f"{path} is damaged: {printable(reason)}. {_WHAT_TO_DO}")
+    advice = "If the other members have the state, empty this directory, and they will send it"
+    return OSError(errno.EIO, f"{path} is damaged: {printable(reason)}. {advice}")
 
 
 @contextlib.contextmanager
