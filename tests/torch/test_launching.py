@@ -1,4 +1,4 @@
-"""Under the real torchrun."""
+"""Real programs, under torchrun and across hosts."""
 
 import contextlib
 import re
@@ -6,7 +6,7 @@ import re
 import pytest
 
 from .. import namespaces
-from ..cli.support import complete, find_launcher, finish, python, started
+from ..cli.support import CLI, complete, find_launcher, finish, python, started
 
 pytestmark = pytest.mark.long
 
@@ -76,3 +76,30 @@ def test_groups_form_across_hosts_also_without_the_stores_host():
             "attempt 0, rank 1: 12",
             "attempt 0, rank 2: 12",
         ]
+
+
+def test_gloos_variables_as_an_operator_sets_them():
+    """Rank 0 alone knows its store as localhost. A second group is told to use another network."""
+    program = """
+import subprocess, torch, torch.distributed as dist
+
+dist.init_process_group("gloo")
+os.environ["GLOO_SOCKET_IFNAME"] = "cable"
+for group in (dist.group.WORLD, dist.new_group()):
+    dist.all_reduce(total := torch.ones(1), group=group)
+    print(group.name(), total.item())
+print(subprocess.check_output(["ss", "-Htn"], text=True).count(" 198.51.100."))
+dist.barrier()
+"""
+    with namespaces.open_hosts(2) as hosts, contextlib.ExitStack() as stack:
+        hosts[0].connect_directly(hosts[1], "cable", ["198.51.100.1/24", "198.51.100.2/24"])
+        ranks = []
+        for rank, master in enumerate(["localhost", "host0"]):
+            variables = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_PORT": "29500"}
+            command = hosts[rank].command(*CLI, "as-gloo", *python(program))
+            ranks.append(
+                stack.enter_context(started(command, {**variables, "MASTER_ADDR": master}))
+            )
+        for result in map(finish, ranks):
+            # The second group has one connection, with both of its ends on the cable.
+            assert result.stdout == "trio 2.0\ntrio 2.0\n2\n", result.stderr

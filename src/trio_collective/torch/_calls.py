@@ -255,10 +255,10 @@ class Calls:
         tensors, tag = _one(tensors), as_int(tag, "tag")
         if not -(2**63) <= tag < 2**63:
             raise ValueError(f"the tag {tag} does not fit in 64 bits")
-        transfer = Transfer(kind, peer, tag, self.mesh.transfers)
+        transfer, outputs = Transfer(kind, peer, tag), tensors if kind == "recv" else ()
         title = "recvAnySource" if peer is None else kind
         # A receive's tensor is an input too, since a shorter message leaves its end as it was.
-        step = self._prepare(title, transfer.step, tensors if kind == "recv" else (), tensors)
+        step = self._prepare(title, self.mesh.transfers.step, outputs, tensors, transfer)
         return Work(self.mesh, tensors, transfer).start(self.mesh.post, transfer, step)
 
     # The group itself

@@ -14,10 +14,10 @@ alone, since no later one could be mistaken for it.
 """
 
 import enum
+import functools
 import itertools
 import struct
 from collections import defaultdict, deque
-from collections.abc import Awaitable
 from typing import Any, Final, NamedTuple
 
 import attrs
@@ -71,7 +71,6 @@ class Transfer:
     #: None while a receive from any rank has met no offer.
     peer: int | None
     tag: int
-    _transfers: "Transfers"
     flat: Flat = attrs.field(init=False)
     #: A send's place among this rank's sends to the same peer.
     serial: int = 0
@@ -79,13 +78,6 @@ class Transfer:
     answer: _Note | None = None
     elements_received: int = 0
     _reading: trio.CancelScope | None = None
-
-    def step(self, outputs: Tensors, inputs: Tensors) -> Step:
-        self.flat = Flat(inputs[0])
-        return self._carry_out
-
-    def _carry_out(self, group: Group) -> Awaitable[None]:
-        return (self._transfers.send if self.kind == "send" else self._transfers.receive)(self)
 
     def call(self, group: int | str) -> Tag:
         dtype, shape = self.flat.element.name, (self.flat.count,)
@@ -97,7 +89,7 @@ class Transfer:
 
 
 class Transfers:
-    """`post` is for the caller's thread, and all else runs on trio's."""
+    """`step` and `post` are for the caller's thread, and everything else runs on trio's."""
 
     def __init__(self, mesh: Mesh, group: int | str, *, exact_sizes: bool) -> None:
         """Without `exact_sizes`, a receive may have room to spare, as gloo allows."""
@@ -115,6 +107,10 @@ class Transfers:
         self._receiving: dict[tuple[int, int], Transfer] = {}
         self._next_serials = [0] * mesh.size
 
+    def step(self, outputs: Tensors, inputs: Tensors, transfer: Transfer) -> Step:
+        transfer.flat = Flat(inputs[0])
+        return functools.partial(self._send if transfer.kind == "send" else self._receive, transfer)
+
     def post(self, transfer: Transfer) -> None:
         """Give a transfer its place in the order. Its step must then be run."""
         if transfer.kind == "recv":
@@ -126,7 +122,7 @@ class Transfers:
     def awaited(self, transfer: Transfer) -> list[int]:
         return self._others if transfer.peer is None else [transfer.peer]
 
-    async def send(self, send: Transfer) -> None:
+    async def _send(self, send: Transfer, group: Group) -> None:
         flat, peer, serial = send.flat, send.peer, send.serial
         assert peer is not None
         self._sending[peer, serial] = send
@@ -142,7 +138,7 @@ class Transfers:
                 piece = flat.array[start : start + length].view("u1").data
                 await self._box.send(_Note(_Kind.PIECE, serial, 0, start, data=piece), to=peer)
 
-    async def receive(self, receive: Transfer) -> None:
+    async def _receive(self, receive: Transfer, group: Group) -> None:
         while self._posted:
             self._find_offer(self._posted.popleft())
         while (offer := receive.answer) is None:
@@ -151,9 +147,9 @@ class Transfers:
         assert peer is not None
         dtype, spare = offer.dtype.decode(errors="replace"), flat.count - offer.elements
         if dtype != flat.element.name or spare < 0 or (spare and self._exact_sizes):
-            ours = receive.call(self._group)
+            ours = receive.call(group.id)
             theirs = attrs.evolve(ours, kind="send", dtype=dtype, shape=(offer.elements,))
-            raise Desync(peer, ours, theirs, self._rank)
+            raise Desync(peer, ours, theirs, group.index)
         receive.elements_received = flat.write(offer.data)
         self._receiving[peer, offer.serial] = receive
         await self._box.send(_Note(_Kind.ACCEPTANCE, offer.serial), to=peer)
