@@ -172,7 +172,7 @@ async def _fail_when_told(process):
 
 def _spoil(team, flaw):
     async def take_no_state(*_):
-        await (trio.sleep_forever() if flaw == "stalls" else trio.lowlevel.checkpoint())
+        await trio.sleep(math.inf if flaw == "stalls" else 0)
         raise Bug
 
     if flaw == "firewalled":

@@ -70,6 +70,7 @@ class Member:
         #: While a body runs: its mesh, and what asks that mesh's ranks to stop.
         self._running: tuple[Mesh, Callable[[], None]] | None = None
         self._has_begun = self._block_has_ended = False
+        self._is_ready = True
         self._backoff, self._pause_until = 0.0, -math.inf
 
     # From any thread
@@ -119,7 +120,12 @@ class Member:
     def settled(self) -> bool:
         """Whether a body runs, in a mesh that has not failed and has no change pending."""
         mesh = self._running and self._running[0]
-        return bool(mesh and mesh.failure is None and not mesh.stop_requested)
+        return bool(self._is_ready and mesh and mesh.failure is None and not mesh.stop_requested)
+
+    def set_ready(self, is_ready: bool) -> None:
+        """Keep `settled` false while the layer above has yet to enter its user's block."""
+        self._is_ready = is_ready
+        self.presence.react_within(0)
 
     @property
     def closed(self) -> bool:
