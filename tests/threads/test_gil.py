@@ -10,6 +10,7 @@ import time
 from functools import partial
 
 import pytest
+import trio
 
 from trio_collective import asyncio as for_asyncio
 from trio_collective import blocking
@@ -120,6 +121,22 @@ def test_a_call_that_idles_leaves_the_interval_alone_until_something_comes(how, 
     waiter = (lambda: asyncio.run(wait_in_a_task())) if how == "asyncio" else wait
     assert in_threads(waiter, send_once_idle) == [(0, None), None]
     assert gauge.seen[0] < own
+
+
+@pytest.mark.usefixtures("_busy")
+def test_a_timer_is_no_progress_for_a_call_that_idles(mesh, own, monkeypatch):
+    monkeypatch.setattr(gil, "_IDLE_AFTER", 0)
+
+    async def look_after_sleeping():
+        # Windows can end a sleep early, which looks as if something had arrived.
+        seen = []
+        for _ in range(5):
+            await trio.sleep(0.02)
+            await trio.lowlevel.checkpoint()
+            seen.append(sys.getswitchinterval())
+        return max(seen)
+
+    assert mesh._driver.run(look_after_sleeping) == own
 
 
 @pytest.mark.usefixtures("_busy")

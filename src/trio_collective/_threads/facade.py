@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import trio
 
-from .._checks import as_int
+from .._checks import Duration, as_int
 from .._codecs import Codec
 from .._core import (
     CollectiveErrorGroup,
@@ -133,7 +133,7 @@ class BaseGroup(_Wrapper):
         job.is_collective = job.exclusive = job.holds_open = True
         return job
 
-    def _tick_jobs(self, interval: Any, label: int | str | None) -> Callable[[], Job]:
+    def _tick_jobs(self, interval: Duration, label: int | str | None) -> Callable[[], Job]:
         start = functools.partial(self._inner.ticks, interval, label=label)
         rounds = self._mesh._driver.run_sync(start)
 

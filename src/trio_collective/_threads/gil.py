@@ -14,7 +14,6 @@ There is no lock here, because a signal handler may make a call in the middle of
 functions. Losing a race only costs some caller one long interval.
 """
 
-import math
 import sys
 from time import perf_counter, process_time
 from typing import Final
@@ -33,17 +32,17 @@ _BUSY_FOR: Final = 2.0
 awaited: Final[set[object]] = set()
 _programs_own = _SHORT
 _busy_until = _idle_at = 0.0
-#: Since when the trio thread has had work to do.
-_due_since = math.inf
+#: When an awaited call last began or had a turn, unless the trio thread has slept since.
+_moving_at: float | None = None
 #: The process's CPU time when the latest wait began.
 _cpu_at_begin = 0.0
 
 
 def begin_wait(job: object) -> None:
     """The caller must then discard `job` from `awaited`, and call `restore`."""
-    global _due_since, _cpu_at_begin
+    global _moving_at, _cpu_at_begin
     awaited.add(job)
-    _due_since = now = perf_counter()
+    _moving_at = now = perf_counter()
     if now < _busy_until:
         _shorten(now)
     else:
@@ -51,6 +50,8 @@ def begin_wait(job: object) -> None:
 
 
 def restore() -> None:
+    global _moving_at
+    _moving_at = None
     # Any other value is the program's own.
     if sys.getswitchinterval() == _SHORT:
         sys.setswitchinterval(_programs_own + _ROUNDING)
@@ -58,17 +59,17 @@ def restore() -> None:
 
 def note_turn(*, was_woken: bool) -> None:
     """The trio thread has the GIL again. If it `was_woken` from a sleep, something has arrived."""
-    global _due_since, _busy_until
-    now, interval = perf_counter(), sys.getswitchinterval()
-    waited, _due_since = now - _due_since, now
-    if interval == _SHORT:
-        is_moving = was_woken or waited >= 0  # The end of a sleep is no progress in itself.
-    elif awaited and waited > 0.8 * interval and process_time() - _cpu_at_begin > interval / 2:
-        # Had the time gone to another process, this one would have used no CPU.
-        is_moving, _busy_until = True, now + _BUSY_FOR
-    else:
-        is_moving = was_woken and now < _busy_until
-    if is_moving and awaited:
+    global _moving_at, _busy_until
+    before = _moving_at
+    if not awaited or (before is None and not was_woken):
+        return  # This turn is for a timer, or is left over from a call that has returned.
+    _moving_at = now = perf_counter()
+    interval = sys.getswitchinterval()
+    was_kept_waiting = before is not None and interval > _SHORT and now - before > 0.8 * interval
+    # Had that time gone to another process, this one would have used no CPU.
+    if was_kept_waiting and process_time() - _cpu_at_begin > interval / 2:
+        _busy_until = now + _BUSY_FOR
+    if now < _busy_until:
         _shorten(now)
         if not awaited:
             restore()  # The last caller left in between, and may have restored it too early.
@@ -76,8 +77,8 @@ def note_turn(*, was_woken: bool) -> None:
 
 def before_sleep(deadline: float) -> float:
     """Return when the trio thread must wake at the latest, if no idle call is to keep it short."""
-    global _due_since
-    _due_since = math.inf
+    global _moving_at
+    _moving_at = None
     if sys.getswitchinterval() == _SHORT and perf_counter() < _idle_at:
         return min(deadline, _idle_at)
     restore()

@@ -82,8 +82,9 @@ class _SocketPair:
             callers.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         else:
             # With Python's own timeout, each wait would be two system calls.
-            timeval = struct.pack("ll", 0, int(_ON_SOCKET * 1e6))
-            callers.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+            option = socket.SOL_SOCKET, socket.SO_RCVTIMEO
+            timeval = "qq" if len(callers.getsockopt(*option, 16)) == 16 else "ii"
+            callers.setsockopt(*option, struct.pack(timeval, 0, int(_ON_SOCKET * 1e6)))
 
     def wait_a_moment(self, reply: Reply) -> None:
         """Sleep until `reply` is done, or for `_ON_SOCKET` seconds.
