@@ -82,6 +82,8 @@ class Conversation:
         self.round_trip, self._wrote_at = math.inf, -math.inf
         #: Whether TLS of our own is up.
         self._encrypted = False
+        #: Once a secret is proved: the keys of this side's signatures, and of the other side's.
+        self._own_key = self._other_key = b""
         self._sending = trio.Lock()
         self._received = bytearray()
         self._timer: tuple[trio.CancelScope, float] | None = None
@@ -184,6 +186,20 @@ class Conversation:
             raise WireError(f"a message of {length} bytes, over the limit of {limit}")
         return (await self.read(hello.LENGTH_SIZE + length))[hello.LENGTH_SIZE :]
 
+    async def send_signed(self, body: bytes) -> None:
+        """Send a message that someone who only relayed the handshake can neither forge nor alter.
+
+        A message that names its sender so tells a dialler whom it has really reached.
+        """
+        await self.send_bytes(hmac.digest(self._own_key, body, "sha256") + body)
+
+    async def receive_signed(self, limit: int) -> bytes:
+        message = await self.receive_bytes(limit)
+        signature, body = message[: hello.PROOF_SIZE], message[hello.PROOF_SIZE :]
+        if not hmac.compare_digest(signature, hmac.digest(self._other_key, body, "sha256")):
+            raise WireError("a message whose signature is wrong")
+        return body
+
     def half_close(self) -> None:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_WR)
@@ -226,6 +242,7 @@ class Conversation:
         problem = _disagreement(ours, theirs)
         if problem is None and secret is not None:
             await self.write(hello.proof(secret, b"dial", ours, theirs))
+            self._own_key, self._other_key = _signing_keys(secret, ours, theirs)
             answer = await self.read(hello.PROOF_SIZE)
             if not hmac.compare_digest(answer, hello.proof(secret, b"accept", ours, theirs)):
                 problem = explain_mismatch(ours.secret_source, theirs.secret_source)
@@ -276,6 +293,7 @@ class Conversation:
             if not hmac.compare_digest(claim, hello.proof(secret, b"dial", theirs, ours)):
                 await self.write(hello.REFUSAL)
                 raise Stranger(explain_mismatch(ours.secret_source, theirs.secret_source))
+            self._other_key, self._own_key = _signing_keys(secret, theirs, ours)
             await self.write(hello.proof(secret, b"accept", theirs, ours))
 
     async def read_ts_claim(self) -> tuple[int, int]:
@@ -353,6 +371,12 @@ def _refused_ours(contexts: Contexts) -> str:
 def _greeting(secret: str | bytes | None, source: Source) -> Greeting:
     nonce = secrets.token_bytes(hello.NONCE_SIZE)
     return Greeting(hello.VERSION, Source.NONE if secret is None else source, nonce)
+
+
+def _signing_keys(secret: str | bytes, dialler: Greeting, acceptor: Greeting) -> list[bytes]:
+    """The dialler's key and the acceptor's. They are made like the proofs, but never sent."""
+    roles = b"sign dial", b"sign accept"
+    return [hello.proof(secret, role, dialler, acceptor) for role in roles]
 
 
 def _disagreement(ours: Greeting, theirs: Greeting) -> str | None:
