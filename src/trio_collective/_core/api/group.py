@@ -59,7 +59,8 @@ class Group:
     anything is sent. That goes for a bad `root` or `label`, a payload over `Settings.max_payload`,
     and the cases that each method lists. A refused call still uses up its place in the order. If
     every member refused it, the mesh goes on; if only some did, the next call is a `Desync`. The
-    exception is a call with an int `label`, which keeps its place and can be tried again.
+    exception is a call with an int `label`, which keeps its place and can be tried again: the
+    next call that looks alike and has the same label is taken for that second try.
 
     A call borrows its buffers and arrays until it returns. If one is changed meanwhile, members
     may get different values.
@@ -588,7 +589,7 @@ def _load(name: str) -> Any:
 
 
 def _reduces_array(values: object, op: object, out: object) -> bool:
-    """Check what all reductions take, and say whether this one is of an array."""
+    """Check the arguments that all reductions take, and say whether `values` is an array."""
     if type(op) is not Reduce:
         raise TypeError(f"op must be a member of Reduce, such as Reduce.SUM, not {op!r}")
     if is_array(values):

@@ -38,8 +38,8 @@ _WIDE: Final = 16
 class _Reduction:
     """How one operator combines `members` rows, each of `count` ints or floats.
 
-    Most of a small call's time goes on running code that is no longer in the processor's caches.
-    So all that can be worked out beforehand is kept here, and a call runs little else.
+    A small call's time is nearly all the interpreter's, so whatever can be worked out beforehand
+    is kept here.
     """
 
     def __init__(self, op: str, is_float: bool, count: int, members: int) -> None:
@@ -47,7 +47,7 @@ class _Reduction:
         fold = operator.floats if is_float else operator.ints
         if fold is None:
             raise operator.refusal(op, "floats")
-        self.op, self.count, self.members = op, count, members
+        self._count, self._members = count, members
         self.dtype = "float64" if is_float else "int64"
         self.pack = _layout(is_float, count).pack
         self._unpack = _layout(is_float, count, members).unpack
@@ -55,7 +55,7 @@ class _Reduction:
 
     def fold(self, table: Sequence[bytes]) -> list[Any]:
         """The total of each column."""
-        flat, count, totals = self._unpack(b"".join(table)), self.count, []
+        flat, count, totals = self._unpack(b"".join(table)), self._count, []
         for column in range(count):
             totals.append(self._fold(flat[column::count]))
         return totals
@@ -63,7 +63,7 @@ class _Reduction:
     def finish(self, totals: list[Any], shape: Shape) -> Any:
         """The result that the caller gets for these totals."""
         if self._finish is not None:
-            totals = list(map(self._finish, totals, itertools.repeat(self.members)))
+            totals = list(map(self._finish, totals, itertools.repeat(self._members)))
         return totals if shape else totals[0]
 
 
@@ -234,9 +234,8 @@ async def _fold_over_tree(seat: Seat, call: Call, row: bytes, op: str) -> list[A
     result = await rows.over_tree(seat, call, row.ljust(len(row) | 1, _INTS), conclude, length)
     if count and result[:1] == _FLOATS:
         return list(_layout(True, count).unpack_from(result, 1))
-    totals = []
-    for start in range(1, length, _WIDE):
-        totals.append(int.from_bytes(result[start : start + _WIDE], "little", signed=True))
+    starts = range(1, length, _WIDE)
+    totals = [int.from_bytes(result[at : at + _WIDE], "little", signed=True) for at in starts]
     if count and result[:1] != _INTS:
         raise _inexact(totals[0])
     return totals
