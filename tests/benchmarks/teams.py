@@ -1,4 +1,7 @@
-"""`python -m tests.benchmarks.teams`: how soon a team resumes, and what it costs meanwhile."""
+"""`python -m tests.benchmarks.teams [SRC]`: how soon a team resumes, and what it costs meanwhile.
+
+`SRC` is the `src` folder of another release, whose team is then measured in turn with this one's.
+"""
 
 import contextlib
 import os
@@ -12,9 +15,9 @@ import trio
 from trio_collective import Listener, Reduce, join_team, open_mesh
 
 KILLS = 9
-IDLE_SECONDS = 5
+IDLE_SECONDS = 3
 CALLS, ROUNDS = 2000, 9
-TARGETS = {4: 50, 8: 150}
+TARGETS = {4: 15, 8: 40}
 
 
 async def report_results(mesh):
@@ -47,14 +50,17 @@ async def member(work, address, *voters):
 
 
 class Members:
-    def __init__(self, stack, size, work):
+    def __init__(self, stack, size, work, source=None):
         # Not at the top, since members would then spend their start on importing pytest.
         from ..cli.support import read_lines, started
         from ..core.connect.support import reserved
 
         self.voters = [stack.enter_context(reserved()) for _ in range(size)]
-        command = [sys.executable, "-m", __spec__.name, work.__name__]
-        self.start = lambda at: stack.enter_context(started([*command, at, *self.voters]))
+        command = [sys.executable, "-m", __spec__.name, "--member", work.__name__]
+        variables = {"PYTHONPATH": source} if source else {}
+        self.start = lambda at: stack.enter_context(
+            started([*command, at, *self.voters], variables)
+        )
         self.read = lambda process: [float(word) for word in read_lines(process, 1)[0].split()]
         self.running = {address: self.start(address) for address in self.voters}
 
@@ -73,33 +79,48 @@ def cpu_seconds(process):
     return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
 
-def measure_team(size):
+def time_a_recovery(members):
+    leader = min(results := members.results, key=results.get)
+    time.sleep(0.3)
+    victim, killed_at = members.running.pop(leader), time.monotonic()
+    victim.kill()
+    delay = max(at for _, at in members.await_results().values()) - killed_at
+    victim.wait()
+    members.running[leader] = members.start(leader)
+    members.results = members.await_results()
+    return 1000 * delay
+
+
+def busiest_share_of_a_core(members):
+    time.sleep(0.5)
+    before = [*map(cpu_seconds, members.running.values())]
+    time.sleep(IDLE_SECONDS)
+    after = map(cpu_seconds, members.running.values())
+    return max(b - a for a, b in zip(before, after, strict=True)) / IDLE_SECONDS
+
+
+def measure_teams(size, other_source):
     with contextlib.ExitStack() as stack:
-        members, delays = Members(stack, size, report_results), []
-        for _ in range(KILLS):
-            leader = min(results := members.await_results(), key=results.get)
-            time.sleep(0.1)
-            victim, killed_at = members.running.pop(leader), time.monotonic()
-            victim.kill()
-            delays.append(max(at for _, at in members.await_results().values()) - killed_at)
-            victim.wait()
-            members.running[leader] = members.start(leader)
-        members.await_results()
-        time.sleep(0.5)
-        before = [*map(cpu_seconds, members.running.values())]
-        time.sleep(IDLE_SECONDS)
-        after = map(cpu_seconds, members.running.values())
-        idle = max(b - a for a, b in zip(before, after, strict=True)) / IDLE_SECONDS
-    median, worst = 1000 * statistics.median(delays), 1000 * max(delays)
-    return [str(size), f"{median:.0f} ms", f"{worst:.0f} ms", f"{TARGETS[size]} ms", f"{idle:.2%}"]
+        sources = [None, other_source] if other_source else [None]
+        teams = [Members(stack, size, report_results, source) for source in sources]
+        for members in teams:
+            members.results = members.await_results()
+        ours, *other = zip(*([*map(time_a_recovery, teams)] for _ in range(KILLS)), strict=True)
+        idle = busiest_share_of_a_core(teams[0])
+        for address in teams[0].voters[: size // 2]:
+            teams[0].running.pop(address).kill()
+        waiting = busiest_share_of_a_core(teams[0])
+    times = [statistics.median(ours), max(ours), TARGETS[size], *map(statistics.median, other)]
+    return [str(size), *(f"{ms:.0f} ms" for ms in times), f"{idle:.2%}", f"{waiting:.2%}"]
 
 
-def main():
+def main(other_source=None):
     from .comparison import micros, print_table
 
     print(f"From SIGKILL of rank 0 to every survivor's next result, on {os.cpu_count()} cores:\n")
-    header = ["members", f"median of {KILLS}", "worst", "target", "idle CPU of the busiest member"]
-    print_table(header, [measure_team(size) for size in TARGETS])
+    header = ["members", f"median of {KILLS}", "worst", "target"]
+    header += ["the other release"] * bool(other_source) + ["CPU when idle", "with no majority"]
+    print_table(header, [measure_teams(size, other_source) for size in TARGETS])
     with contextlib.ExitStack() as stack:
         members = Members(stack, 2, compare_calls)
         (in_team, plain), _ = map(members.read, members.running.values())
@@ -109,4 +130,4 @@ def main():
 
 
 if __name__ == "__main__":
-    trio.run(member, *sys.argv[1:]) if sys.argv[1:] else main()
+    trio.run(member, *sys.argv[2:]) if sys.argv[1:2] == ["--member"] else main(*sys.argv[1:])

@@ -56,7 +56,7 @@ def store_in_two_writes(self, keeper, record, state):
     keeper.state = state
 
 
-#: For each safeguard: its simulator, what takes it out, what is then found, and a seed to look from.
+#: For each safeguard: its simulator, what takes it out, what is then found, and the first seed.
 SAFEGUARDS = {
     "a majority of all the listed voters": (
         walk,

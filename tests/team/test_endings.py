@@ -252,8 +252,8 @@ async def returns(mesh, is_odd):
 
 async def deadlock(mesh, is_odd):
     if mesh.rank in (1, 2):
-        await mesh.group(mesh.rank, [1, 2]).barrier()
-    await mesh.world.barrier()
+        await mesh.group("pair", [1, 2]).broadcast(root=2 - mesh.rank)
+    await mesh.wait_stop_requested()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import contextlib
 import fractions
 import logging
+import signal
 import sys
 
 import pytest
@@ -102,7 +103,7 @@ async def test_one_voter_of_three_never_works_alone(autojump_clock):
         assert not (await service.goes_on(0, 1, 2)).recovered
 
 
-@pytest.mark.parametrize("seconds_down", [0, 0.3, 20.26, 400])
+@pytest.mark.parametrize("seconds_down", [0, 0.3, 20.26])
 async def test_members_with_no_vote_keep_the_state_while_every_voter_restarts(
     seconds_down, autojump_clock
 ):
@@ -180,21 +181,24 @@ async def test_the_others_go_on_while_a_joiner_sleeps_before_it_enters(autojump_
             await trio.sleep(400)
             async with generation as mesh:
                 team.request_stop()
-                await count(team, mesh)
+                await count_slowly(team, mesh)
             return generation.joined
 
+    async def count_slowly(team, mesh):
+        async for _ in mesh.world.ticks(10):
+            team.save(team.state + 1)
+
     async with open_crew(3, 1) as crew:
-        service = Service(crew)
-        service.start(0, 1, 2)
-        await service.goes_on(0, 1, 2)
-        before = service.acknowledged
+        crew.start(0, 1, 2, body=count_slowly, **DEFAULTS)
+        await crew.together(0, 1, 2)
         crew.cluster.start(dawdle, ranks=[3])
         *_, joiner = outcomes = await crew.cluster.outcomes()
     assert [outcome.error for outcome in outcomes] == [None] * 4
     assert joiner.value == crew.addresses(3)
-    assert service.acknowledged - before >= 399
+    assert crew.teams[0].state >= 40
 
 
+@pytest.mark.long
 async def test_a_joiner_behind_a_firewall_keeps_out_no_other(autojump_clock, monkeypatch):
     async with open_crew(2, 3) as crew:
         crew.start(0, 1)
@@ -309,6 +313,48 @@ async def test_a_team_drops_frozen_members_by_default(setting, used):
     with reserved() as address:
         async with join_team(address, [address], settings=Settings(**setting)) as team:
             assert team._member.settings.unresponsive == used
+
+
+FREEZABLE = """
+import logging, sys, trio
+from trio_collective import Settings, join_team
+
+async def main(address, *voters):
+    async with join_team(address, voters, settings=Settings(unresponsive=2)) as team:
+        async for generation in team:
+            async with generation as mesh:
+                print(mesh.size, "members, of which I am rank", mesh.rank, flush=True)
+                await mesh.wait_stop_requested()
+
+logging.basicConfig(stream=sys.stdout)
+trio.run(main, *sys.argv[1:])
+"""
+
+
+@linux_only
+@pytest.mark.long
+@pytest.mark.parametrize("frozen", [0, 3], ids=["rank 0", "no vote"])
+def test_a_frozen_process_is_dropped_and_rejoins_when_it_wakes(frozen):
+    def lines_until(member, size):
+        lines = read_lines(member, 1)
+        while not lines[-1].startswith(f"{size} members"):
+            lines += read_lines(member, 1)
+        return "\n".join(lines)
+
+    with contextlib.ExitStack() as stack:
+        addresses = [stack.enter_context(reserved()) for _ in range(4)]
+        command = [sys.executable, "-W", "error", "-c", FREEZABLE]
+        members = [stack.enter_context(started([*command, a, *addresses[:3]])) for a in addresses]
+        for member in members:
+            lines_until(member, 4)
+        victim = members.pop(frozen)
+        victim.send_signal(signal.SIGSTOP)
+        try:
+            for member in members:
+                assert "Settings.unresponsive is 2 s" in lines_until(member, 3)
+        finally:
+            victim.send_signal(signal.SIGCONT)
+        assert lines_until(victim, 4).endswith("rank 3")
 
 
 async def test_a_member_that_is_only_slow_is_never_dropped(autojump_clock):

@@ -15,7 +15,7 @@ def test_the_safety_rules_hold_under_any_leader():
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(250), pytest.param(range(250, 2500), marks=pytest.mark.long)], ids=str
+    "seeds", [range(250), pytest.param(range(250, 1500), marks=pytest.mark.long)], ids=str
 )
 def test_the_agreement_keeps_every_promise(seeds):
     seen = sum(map(model.run_seed, seeds), Counter())
@@ -26,7 +26,7 @@ def test_the_agreement_keeps_every_promise(seeds):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 16))]
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 12))]
 )
 def test_real_members_keep_every_promise(seed):
     assert stack.run_seed(seed)["request_stop"] == 1

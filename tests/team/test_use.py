@@ -1,8 +1,7 @@
-"""Arguments and misuse; and threads, ports and frozen processes, which need real sockets."""
+"""Arguments and misuse; and threads and ports, which need real sockets."""
 
 import contextlib
 import re
-import signal
 import sys
 import threading
 from pathlib import Path
@@ -12,7 +11,7 @@ import trio
 
 from trio_collective import Settings, Wire, join_team
 
-from ..cli.support import CLI, complete, linux_only, read_lines, started
+from ..cli.support import CLI, complete
 from ..core.connect.support import reserved
 from .support import open_crew
 
@@ -112,42 +111,7 @@ async def test_leaving_and_stopping_work_from_another_thread():
     assert [sizes[address] for address in voters] == [[3], [3, 2], [3, 2]]
 
 
-FREEZABLE = """
-import sys, trio
-from trio_collective import Settings, join_team
-
-async def main(address, *voters):
-    async with join_team(address, voters, settings=Settings(unresponsive=1.5)) as team:
-        async for generation in team:
-            async with generation as mesh:
-                print(mesh.size, mesh.rank, flush=True)
-                await mesh.wait_stop_requested()
-
-trio.run(main, *sys.argv[1:])
-"""
-
-
-@linux_only
 @pytest.mark.long
-def test_a_frozen_process_is_dropped_and_rejoins_when_it_wakes():
-    def wait_for(member, size):
-        while not (line := read_lines(member, 1)[0]).startswith(f"{size} "):
-            pass
-        return int(line.split()[1])
-
-    with contextlib.ExitStack() as stack:
-        voters = [stack.enter_context(reserved()) for _ in range(3)]
-        command = [sys.executable, "-W", "error", "-c", FREEZABLE]
-        members = [stack.enter_context(started([*command, one, *voters])) for one in voters]
-        assert [wait_for(member, 3) for member in members] == [0, 1, 2]
-        members[0].send_signal(signal.SIGSTOP)
-        try:
-            assert [wait_for(member, 2) for member in members[1:]] == [0, 1]
-        finally:
-            members[0].send_signal(signal.SIGCONT)
-        assert [wait_for(member, 3) for member in members] == [2, 0, 1]
-
-
 def test_the_manuals_program_for_one_machine_runs():
     page = (Path(__file__).parents[2] / "docs/teams.md").read_text()
     [program] = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)

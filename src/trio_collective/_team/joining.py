@@ -9,7 +9,7 @@ from typing import Final
 import attrs
 import trio
 
-from .._checks import as_seconds
+from .._checks import Duration, as_seconds
 from .._core import (
     Address,
     Endpoint,
@@ -35,8 +35,8 @@ async def open_member(
     *,
     name: str = "",
     bind: str | None = None,
-    timeout: float = 300,
-    give_up_after: float = math.inf,
+    timeout: Duration = 300,
+    give_up_after: Duration = math.inf,
     settings: Settings | None = None,
     caller: str = "open_replica",
     durable: bool = True,

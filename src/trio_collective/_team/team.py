@@ -5,6 +5,7 @@ import math
 from collections.abc import AsyncIterator, Iterable
 from typing import Any, Self, final
 
+from .._checks import Duration
 from .._core import Settings, protected_context
 from .generation import Generation
 from .joining import open_member
@@ -94,8 +95,8 @@ async def join_team(
     state: Any = None,
     name: str = "",
     bind: str | None = None,
-    timeout: float = 300,
-    give_up_after: float = math.inf,
+    timeout: Duration = 300,
+    give_up_after: Duration = math.inf,
     settings: Settings | None = None,
 ) -> AsyncIterator[Team]:
     """Be one member of a team, which is a mesh that outlives any of its members.
