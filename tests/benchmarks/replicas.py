@@ -3,10 +3,13 @@
 Both keep their files in one temporary folder, so set TMPDIR to choose the disk. etcd is taken from
 the PATH, or from the variable ETCD. Its client speaks gRPC to the leader over one connection, with
 frames that were built beforehand, and parses no more of an answer than its length. No gRPC library
-could be faster. A replica's clients are tasks in one member, since that is how it is used.
+could be faster. One row uses etcd's HTTP gateway instead, through `http.client`. A replica's
+clients are tasks in one member, since that is how it is used.
 """
 
+import base64
 import contextlib
+import http.client
 import json
 import os
 import secrets
@@ -24,7 +27,7 @@ import trio
 
 from trio_collective import open_replica
 
-ROUNDS, KILLS, IDLE_SECONDS = 5, 9, 5
+ROUNDS, KILLS, IDLE_SECONDS = 15, 9, 5
 SMALL, LARGE = 5_000, 500_000
 #: Enough for the log to outgrow the large state, so that its snapshot is paid for.
 LONG_RUN = 300_000
@@ -211,6 +214,22 @@ class Etcd:
         assert revision == 1 + (self.last_stream + 1) // 2
 
 
+class Gateway:
+    def __init__(self, stack, etcd):
+        connection = http.client.HTTPConnection(*etcd.sock.getpeername(), timeout=30)
+        self.connection = stack.enter_context(contextlib.closing(connection))
+
+    def seconds_each(self, clients, count):
+        assert clients == 1
+        began = time.monotonic()
+        for number in range(count):
+            key, value = (base64.b64encode(text.encode()).decode() for text in pair(number))
+            body = json.dumps({"key": key, "value": value}).encode()
+            self.connection.request("POST", "/v3/kv/put", body)
+            assert "revision" in json.load(self.connection.getresponse())["header"]
+        return (time.monotonic() - began) / count
+
+
 def medians(contenders, clients, count):
     rounds = [[one.seconds_each(clients, count) for one in contenders] for _ in range(ROUNDS)]
     return [*map(statistics.median, zip(*rounds, strict=True))]
@@ -221,23 +240,18 @@ def beside_etcd(folder):
         sys.exit("etcd is not on the PATH; conda-forge has it")
     with contextlib.ExitStack() as stack:
         both = Replicas(stack, folder, SMALL), Etcd(stack, folder, program)
-        ours, theirs = medians(both, 1, 500)
-        yield "One client, ms", f"{1e3 * ours:.2f}", f"{1e3 * theirs:.2f}", ours / theirs, "<= 1"
-        ours, theirs = medians(both, 100, 10_000)
-        yield (
-            "100 clients, a second",
-            f"{1 / ours:,.0f}",
-            f"{1 / theirs:,.0f}",
-            theirs / ours,
-            ">= 2",
-        )
+        ours, theirs = (1 / seconds for seconds in medians(both, 100, 4000))
+        yield "100 clients, a second", f"{ours:,.0f}", f"{theirs:,.0f}", ours / theirs, ">= 2"
         both[1].check()
+        ours, *others = (1e3 * one for one in medians([*both, Gateway(stack, both[1])], 1, 200))
+        for client, theirs in zip(["gRPC", "HTTP"], others, strict=True):
+            yield f"One client, ms; etcd by {client}", ours, theirs, ours / theirs, "<= 1"
 
 
 def by_size(folder):
     with contextlib.ExitStack() as stack:
         both = Replicas(stack, folder, LARGE), Replicas(stack, folder, SMALL)
-        large, small = medians(both, 1, 500)
+        large, small = medians(both, 1, 200)
         yield "One client, µs", f"{1e6 * large:.0f}", f"{1e6 * small:.0f}", large / small, "<= 1.2"
         # A mean, since a median would leave out the snapshot.
         rounds = [[one.seconds_each(100, LONG_RUN // 10) for one in both] for _ in range(10)]

@@ -405,9 +405,8 @@ FAULTS = [
 def run_seeds(seeds):
     """Returns how often each thing happened. A failure has a note that names its seed."""
     counts = Counter()
-    lowlevel = types.SimpleNamespace(checkpoint=lambda: until(lambda: True))
     with (
-        mock.patch.object(copy, "trio", types.SimpleNamespace(lowlevel=lowlevel)),
+        mock.patch("trio.lowlevel.checkpoint", lambda: until(lambda: True)),
         mock.patch.object(copy, "logger", logging.Logger("silent", logging.CRITICAL)),
         mock.patch.object(log, "_LEAST_BYTES", 100),
     ):

@@ -36,6 +36,13 @@ async def test_submit_returns_what_apply_did_and_every_member_has_the_command(
     assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []
 
 
+async def test_the_kits_wait_connected_waits_until_every_block_is_entered(autojump_clock):
+    async with open_members(start=False) as members:
+        members.start(0, 1, 2)
+        await members.cluster.wait_connected()
+        assert [members[rank].state for rank in range(3)] == [[]] * 3
+
+
 async def test_one_voter_is_a_team(autojump_clock):
     async with open_members(1, voters=1) as members:
         await members[0].submit("kept")

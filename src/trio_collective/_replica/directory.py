@@ -169,11 +169,12 @@ class Directory:
         if self._log is None:
             self._log = self._connect(self.log_file)
             # `fullfsync` is for macOS, whose plain fsync leaves the data in the drive's cache.
-            # `auto_vacuum` and the size limit give space back after a snapshot.
+            # `auto_vacuum` and the size limit give space back after a snapshot. A short
+            # write-ahead log is soon reused, and a file that does not grow is flushed faster.
             self._log.executescript(
                 f"PRAGMA synchronous = {self._synchronous}; PRAGMA fullfsync = ON;"
-                "PRAGMA auto_vacuum = FULL; PRAGMA journal_size_limit = 8388608;"
-                "PRAGMA journal_mode = WAL"
+                "PRAGMA auto_vacuum = FULL; PRAGMA journal_size_limit = 4194304;"
+                "PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 256"
             )
         return self._log
 

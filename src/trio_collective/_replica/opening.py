@@ -7,6 +7,7 @@ from typing import Any, Final
 
 import trio
 
+from .._checks import Duration
 from .._core import CollectiveErrorGroup, Mesh, Settings, open_block_nursery, protected_context
 from .._team import Generation, Member, open_member
 from .copy import Copy, logger
@@ -33,7 +34,7 @@ async def open_replica(
     apply: Callable[[StateT, Any], object],
     name: str = "",
     bind: str | None = None,
-    timeout: float = 300,
+    timeout: Duration = 300,
     settings: Settings | None = None,
 ) -> AsyncIterator[Replica[StateT]]:
     """Be one member of a team that keeps a log of commands on disk, and applies them to a state.
@@ -102,7 +103,9 @@ async def open_replica(
         replica = Replica[StateT](copy, progress, member.settings.codec)
         nursery.start_soon(_take_part, member, disk, copy, progress, name="replica")
         try:
+            member.set_ready(False)  # This is for `wait_connected`, in the tests' kit.
             await replica.catch_up()
+            member.set_ready(True)
             yield replica
         finally:
             progress.is_closed = True

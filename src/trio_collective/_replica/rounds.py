@@ -25,6 +25,8 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Final, NoReturn
 
+import trio
+
 from .._core import Group
 from .copy import Copy
 from .doorbell import Doorbell
@@ -54,7 +56,7 @@ async def make_rounds(
     """Go on until a stop is requested. The whole log must have been applied."""
     log, machine, requests = copy.log, copy.machine, copy.requests
     room = min(MAX_BYTES + HEADROOM, copy.max_payload) - _HEAD.size
-    earlier_reads, rang = requests.reads_confirmed, False
+    earlier_reads, rang, entry = requests.reads_confirmed, False, b""
     while True:
         reads = requests.reads_asked
         own = _READING * (reads > earlier_reads) | _STOPPING * doorbell.stop_requested
@@ -76,10 +78,16 @@ async def make_rounds(
         changed()
         if any(one & _STOPPING for one in flags):
             return
+        has_answered = bool(entry)
         if entry := b"".join(report[_HEAD.size :] for report in reports):
             await log.append(entry)
             await world.barrier()
             copy.apply(entry)
+        elif has_answered:
+            # Tasks that have just had an answer often submit again, so one more round is cheaper
+            # than the doorbell. They are sure to have run only after two turns of the loop.
+            await trio.lowlevel.checkpoint()
+            await trio.lowlevel.checkpoint()
         elif not any(one & _READING for one in flags):
             rang = await _idle(copy, doorbell)
 
