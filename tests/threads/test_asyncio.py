@@ -65,12 +65,15 @@ def test_no_cancellation_loses_or_repeats_a_message(loop, give_up, kind):
             return await box.send(len(done), to=1) if mesh.rank == 0 else (await box.receive())[1]
 
         call = mail if kind == "mail" else lambda: mesh.world.broadcast_object(len(done))
+        patience = 0.001
         while len(done) < 60:
             # On Windows a send takes several turns, so a root can be cancelled half-way.
             if sys.platform == "win32" and (kind, mesh.rank) == ("broadcast", 0):
                 done.append(await call())
             else:
-                done += await give_up(call, luck.choice([0, 0.0001, 0.0005, 0.002]))
+                got = await give_up(call, luck.choice([0, 0.1, 0.5, 2]) * patience)
+                # The timeouts follow the length of a call, so that any machine completes some.
+                done, patience = done + got, patience / 2 if got else min(patience * 1.3, 0.1)
         assert asyncio.current_task().cancelling() == 0
         await mesh.world.on_lane("end").barrier()
         with pytest.raises(TimeoutError):
