@@ -64,6 +64,17 @@ def test_only_a_peers_last_few_payloads_are_kept_and_none_after_the_block(size, 
     assert (kept_in_the_block, count_kept()) == (kept, 0)
 
 
+def test_payloads_that_the_caller_has_dropped_do_not_pile_up():
+    async def body(mesh):
+        for _ in range(6):
+            await mesh.world.broadcast(payload)
+            await mesh.world.barrier()
+
+    payload = bytes(MiB)
+    with memory_under(3.5 * MiB):  # The fake network holds copies of what is in flight.
+        Fake().run(2, body)
+
+
 @pytest.mark.parametrize("by_mail", [False, True], ids=["lane", "mailbox"])
 def test_empty_messages_count_against_the_receivers_window(virtual, by_mail):
     sent = []

@@ -1,5 +1,6 @@
 """What the engine needs from a wire format, and the part of decoding that both formats share."""
 
+import sys
 from abc import ABC, abstractmethod
 from typing import Final, Protocol
 
@@ -14,6 +15,8 @@ Payload = bytes | memoryview
 #: huge pages, which make fresh memory cheap enough.
 PAYLOADS_KEPT: Final = 4
 BYTES_KEPT: Final = 4 * 2**20
+#: The reference count of an item that only its list holds. It differs between Python versions.
+_UNSHARED: Final = next(map(sys.getrefcount, [bytearray()]))
 
 
 class Destination(Protocol):
@@ -113,8 +116,11 @@ class Decoder(ABC):
     def _assemble(self, to: Destination, signature: bytes, sequence: int, size: int) -> Assembly:
         # An old payload is let go only now, so that this one gets its memory. Otherwise a caller
         # would free every member's payload at once, `malloc` would return that much to the kernel,
-        # and the next call would spend most of its time on page faults.
+        # and the next call would spend most of its time on page faults. More than one is kept only
+        # while callers still hold the older ones.
         kept = self._kept
+        if kept and next(map(sys.getrefcount, kept)) == _UNSHARED:
+            del kept[0]
         while kept and (len(kept) >= PAYLOADS_KEPT or size + sum(map(len, kept)) > BYTES_KEPT):
             del kept[0]
         return Assembly(to, signature, sequence, size)
