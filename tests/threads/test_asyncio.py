@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import random
 import sys
 import threading
@@ -49,8 +50,10 @@ async def by_wait_for(call, seconds):
 async def by_repeated_cancel(call, seconds):
     task = asyncio.create_task(call())
     await asyncio.sleep(seconds)
+    # A loop that spins for long can keep the GIL from the mesh's thread.
+    pauses = itertools.chain([0] * 10, itertools.repeat(0.001))
     while task.cancel():  # noqa: ASYNC110
-        await asyncio.sleep(0)
+        await asyncio.sleep(next(pauses))
     return [] if task.cancelled() else [task.result()]
 
 
