@@ -196,6 +196,25 @@ def test_a_storm_of_raising_handlers_loses_and_repeats_no_mail():
     assert printed(result) == ["True", "True"]
 
 
+def test_a_periodic_signal_puts_off_no_timeout():
+    source = """
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.005, 0.005)
+        with blocking.open_mesh(*arguments) as mesh:
+            def direct(seconds):
+                with mesh.timeout(seconds):
+                    mesh.wait_stop_requested()
+
+            for wait in (direct, mesh.submit(mesh.wait_stop_requested).result):
+                try:
+                    wait(0.2)
+                except TimeoutError:
+                    print("timed-out")
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """
+    assert printed(against(source, id)[0]) == ["timed-out"] * 2
+
+
 def test_two_signals_that_come_together_leave_no_call_behind():
     source = """
         both = signal.SIGUSR1, signal.SIGUSR2

@@ -13,6 +13,7 @@ waiting for the thread.
 """
 
 import contextvars
+import math
 import queue
 import socket
 import struct
@@ -155,7 +156,8 @@ class TrioThread(trio.abc.Clock, trio.abc.Instrument):
         """Wake the thread, and wait for a `reply` about a job that is in `gil.awaited`."""
         self.wake()
         sockets = self._sockets
-        if sockets and len(gil.awaited) == 1 and deadline - perf_counter() > 2 * _ON_SOCKET:
+        # The socket cannot keep a deadline, because each signal starts its timeout afresh.
+        if sockets and len(gil.awaited) == 1 and deadline == math.inf:
             sockets.wait_a_moment(reply)
         return reply.done or reply.wait(deadline)
 
