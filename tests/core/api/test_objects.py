@@ -6,6 +6,7 @@ import enum
 import pickle
 import traceback
 
+import attrs
 import msgspec
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import trio
 
 from trio_collective import DecodeError, Mailbox, Message, Pickle, Settings
 
-from ..transports import Fake, Loopback, MiB, cause, messages_sent, pattern
+from ..transports import TS, Fake, Loopback, MiB, cause, messages_sent, pattern
 
 
 class Priority(enum.Enum):
@@ -231,18 +232,16 @@ def test_a_pickle_that_names_a_function_calls_nothing(transport):
 
 
 @pytest.mark.parametrize("tcp", [Loopback, Fake])
-def test_a_tcp_mesh_without_a_secret_refuses_a_trusting_pickle(tcp):
+def test_the_crates_wire_which_has_no_secret_refuses_a_trusting_pickle_over_tcp(tcp):
     async def body(mesh):
-        with pytest.raises(ValueError, match="secret"):
-            mesh.group("g", [0, 1], codec=Pickle(trust=True))
-        with pytest.raises(ValueError, match="secret"):
-            mesh.mailbox("box", codec=Pickle(trust=True))
+        with pytest.raises(ValueError, match="trust=True"):
+            mesh.group(1, [0, 1], codec=Pickle(trust=True))
         await mesh.world.barrier()
 
-    tcp().run(2, body)
-    for outcome in tcp().outcomes(2, body, Settings(codec=Pickle(trust=True))):
+    tcp().run(2, body, TS)
+    for outcome in tcp().outcomes(2, body, attrs.evolve(TS, codec=Pickle(trust=True))):
         assert type(outcome) is ValueError
-        assert "secret" in str(outcome)
+        assert "trust=True" in str(outcome)
 
 
 async def _share_a_request(mesh):
@@ -250,11 +249,6 @@ async def _share_a_request(mesh):
 
 
 @pytest.mark.front_ends
-def test_a_trusting_pickle_works_behind_a_secret(transport):
-    settings = Settings(codec=Pickle(trust=True), secret="sesame")
-    assert transport.run(2, _share_a_request, settings) == [Request(Priority.HIGH, 2)] * 2
-
-
-def test_a_trusting_pickle_needs_no_secret_off_tcp(memory):
+def test_a_trusting_pickle_works_with_default_settings(transport):
     settings = Settings(codec=Pickle(trust=True))
-    assert memory.run(2, _share_a_request, settings) == [Request(Priority.HIGH, 2)] * 2
+    assert transport.run(2, _share_a_request, settings) == [Request(Priority.HIGH, 2)] * 2

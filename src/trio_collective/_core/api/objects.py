@@ -16,9 +16,9 @@ def check_trust(codec: Codec, *, strangers_can_join: bool) -> None:
     check_codec(codec)
     if strangers_can_join and isinstance(codec, Pickle) and codec.trust:
         raise ValueError(
-            "Pickle(trust=True) would let anyone who can reach this TCP mesh run code here: "
-            "set Settings.secret or TRIO_COLLECTIVE_SECRET, or list your classes in "
-            "Pickle(allow=[...])"
+            "Pickle(trust=True) would let anyone who can reach this mesh run code here, because "
+            "it has no secret. List your classes in Pickle(allow=[...]); or, on the native wire, "
+            "set Settings.secret or TRIO_COLLECTIVE_SECRET"
         )
 
 
