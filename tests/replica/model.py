@@ -114,11 +114,9 @@ class Seat:
     def stop_requested(self):
         return self.mesh.stop_requested
 
-    async def wait(self, seconds):
+    async def wait(self):
         requests, frames = self.process.copy.requests, self.mesh.frames
         queues = [frames[rank, self.index] for rank in range(self.size)]
-        if seconds < float("inf") and self.process.model.luck.random() < 0.2:
-            return None
         await until(lambda: requests.need_a_round or self.stop_requested or any(queues))
         return False
 
@@ -139,21 +137,17 @@ class Process:
     def __init__(self, model, host):
         self.model, self.host, self.mesh = model, host, None
         self.jobs, self.submits, self.reads = deque(), [], []
-        self.frozen_until, self.has_entered, self.is_loaded = 0, False, False
+        self.frozen_until, self.has_entered, self.seen = 0, False, 0
         self.copy = copy.Copy(
             log.Log(host.store, self.run_job, host.store.open(), {}),
             machine.Machine([], host.apply, CODEC),
             model.max_payload,
         )
         self.keeper = handover.LogKeeper(self.copy)
-        self.start(self.load())
+        self.start(self.copy.load())
 
     def start(self, task):
         self.task, self.is_ready = task, lambda: True
-
-    async def load(self):
-        await self.copy.load()
-        self.is_loaded = True
 
     async def run_job(self, job):
         self.jobs.append(job)
@@ -180,8 +174,11 @@ class Process:
         await keeper.synchronize(seat, verdict.source, held, record)
         await seat.barrier()
         if not record.established:
-            await keeper.store(attrs.evolve(record, established=True))
+            if self.host.votes:
+                await keeper.store(attrs.evolve(record, established=True))
             await seat.barrier()
+            if not self.host.votes:
+                await keeper.store(attrs.evolve(record, established=True))
         assert model.begun.setdefault(mesh.number, mesh) is mesh, "a generation's number repeats"
         await self.copy.apply_through(self.copy.log.position)
         await rounds.make_rounds(self.copy, seat, seat, self.check_state)
@@ -206,17 +203,19 @@ class Process:
 
     def collect(self):
         model = self.model
+        assert len(self.copy.state) >= self.seen, "the state that the user reads has gone back"
+        self.seen = len(self.copy.state)
         for call, submission in [one for one in self.submits if one[1].done.is_set()]:
             self.submits.remove((call, submission))
             value, error = submission.outcome
             model.history.end(call, error or value)
             model.counts[type(error).__name__ if error else "commands"] += 1
         while self.reads and self.reads[0][1] <= self.copy.requests.reads_confirmed:
-            model.history.end(self.reads.pop(0)[0], list(self.copy.machine.state))
+            model.history.end(self.reads.pop(0)[0], list(self.copy.state))
             model.counts["reads"] += 1
 
     def submit(self, command):
-        submission = self.copy.requests.add(CODEC.encode(command), self.copy.machine.serials)
+        submission = self.copy.requests.add(CODEC.encode(command))
         self.submits.append((self.model.history.begin(command), submission))
 
     def read(self):
@@ -357,6 +356,10 @@ class Model:
     def freeze(self, victim):
         victim.frozen_until = self.now + self.luck.randrange(120)
 
+    def store_settled(self, victim):
+        with contextlib.closing(victim.copy.log.write()) as write:
+            write.send(None)
+
     def stop(self, victim):
         if victim.mesh is not None:
             victim.mesh.stop_requested = True
@@ -390,7 +393,7 @@ class Model:
                 break
         else:
             raise AssertionError("the team does not serve, though all its members are there")
-        self.history.check(everyone[0].copy.machine.state)
+        self.history.check(everyone[0].copy.state)
         self.counts["generations"] += len(self.begun)
         for process in everyone:
             process.leave_mesh()
@@ -398,7 +401,7 @@ class Model:
 
 FAULTS = [
     *(Model.regroup, Model.regroup, Model.crash, Model.crash, Model.cut_power, Model.wipe),
-    *(Model.cut_link, Model.freeze, Model.stop, Model.leave),
+    *(Model.cut_link, Model.freeze, Model.stop, Model.store_settled, Model.leave),
 ]
 
 

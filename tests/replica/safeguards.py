@@ -36,8 +36,8 @@ EDITS = {
     "a founding in two steps": (records.judge, "wanted is not None, number", "True, number"),
     "one transaction for log and number": (
         LogKeeper.synchronize,
-        "await log.write(record=record, keep=start, entries=parts)",
-        "await log.write(record=record); await log.write(keep=start, entries=parts)",
+        "    start, snapshot = starts",
+        "    await log.write(record=record); start, snapshot = starts",
     ),
     "dropping an entry that was not committed": (
         handover._start,
@@ -51,26 +51,22 @@ EDITS = {
     ),
     "the barrier before applying": (rounds.make_rounds, "await world.barrier()", "pass"),
     "replaying only what is settled": (Copy.load, "self.log.settled", "self.log.position"),
-    "two rounds for a read": (
-        rounds.make_rounds,
-        "= earlier_reads, reads, False",
-        "= reads, reads, False",
-    ),
+    "two rounds for a read": (rounds.make_rounds, "confirmed = earlier_reads", "confirmed = reads"),
     "knowing own commands in a snapshot": (
         Requests.note_snapshot,
         "serials.get(self.token, 0)",
         "0",
     ),
-    "serials that go on after a restart": (Requests.add, "serials.get(self.token, 0)", "0"),
+    "serials that go on after a restart": (Requests.acknowledge, "serials.get(self.token, 0)", "0"),
     "agreeing before acknowledging": (
         rounds.make_rounds,
         "copy.apply(entry)",
-        "copy.apply(entry); requests.acknowledge()",
+        "copy.apply(entry); requests.acknowledge(machine.serials)",
     ),
-    "comparing what raised": (rounds.make_rounds, "len(set(lineages)) > 1", "False"),
+    "comparing what raised": (rounds.make_rounds, "head.lineage != own.lineage", "False"),
     "a snapshot after a command that raised": (
         rounds._save_together,
-        "await copy.log.write(snapshot=snapshot)",
+        "await copy.log.write(snapshot=snapshot, settled=snapshot.position)",
         "pass",
     ),
     "the barrier after that snapshot": (rounds._save_together, "await world.barrier()", "pass"),
@@ -84,6 +80,7 @@ EDITS = {
         "outcomes_stand=agrees",
         "outcomes_stand=True",
     ),
+    "showing no older state": (Copy._show, ">= self._shown_position", ">= 0"),
     "ending when a settled command raises": (
         Copy._check_settled,
         "if self.machine.errors",

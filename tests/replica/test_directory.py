@@ -72,7 +72,7 @@ def test_a_write_that_fails_half_way_changes_nothing(tmp_path):
 
 
 @posix_only
-@pytest.mark.parametrize("name", ["log.db", "log.db-wal", "lock.db"])
+@pytest.mark.parametrize("name", ["log.db", "log.db-wal", "mark.db"])
 @pytest.mark.parametrize("harm", ["flip a bit", "truncate", "zero a sector"])
 def test_damage_is_either_harmless_or_an_error_that_names_the_file(name, harm, tmp_path):
     original, luck, noticed = left_by_a_kill(tmp_path), random.Random(name + harm), 0
@@ -94,7 +94,7 @@ def test_damage_is_either_harmless_or_an_error_that_names_the_file(name, harm, t
             assert read(file.parent) == FILLED
         except (OSError, ValueError) as error:
             assert str(file.parent / name.removesuffix("-wal")) in str(error) or name in str(error)
-            assert name == "lock.db" or file.read_bytes() == data
+            assert name == "mark.db" or file.read_bytes() == data
             noticed += 1
     assert noticed > 10
 
@@ -138,7 +138,7 @@ def test_a_newer_format_is_refused_with_both_versions(tmp_path):
 
 def test_a_directory_in_use_is_refused(tmp_path):
     with filled(tmp_path) as store:
-        with pytest.raises(OSError, match=r"lock\.db is in use") as refusal:
+        with pytest.raises(OSError, match=r"mark\.db is in use") as refusal:
             read(tmp_path)
         store.append(23, b"goes on")
     assert refusal.value.errno == errno.EBUSY

@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+import types
 
 import pytest
 import trio
@@ -197,12 +198,23 @@ async def test_code_that_raises_for_an_acknowledged_command_ends_and_loses_nothi
     async with open_members() as members:
         for command in ["new", *later]:
             await members[0].submit(command)
-        await trio.sleep(0 if later else 2)
+        for _ in range(0 if later else 20):  # Reads must not put off storing that it is settled.
+            await members[1].catch_up()
+            await trio.sleep(0.1)
         await members.crash(0, 1, 2)
         members.start(0, 1, 2, apply=old_apply)
         assert [type(await members.ended(rank)) for rank in range(3)] == [Refused] * 3
         await members.join(0, 1, 2)
         assert members[0].state == ["new", *later]
+
+
+async def test_a_last_command_that_only_new_code_refuses_is_reported(autojump_clock, caplog):
+    async with open_members() as members:
+        await members[0].submit("new")
+        await members.crash(0, 1, 2)
+        await members.join(0, 1, 2, apply=old_apply)
+        assert members[0].state == ["new!"]
+    assert "`apply` raised for one of the log's last commands: Refused('new')" in caplog.text
 
 
 async def test_after_leaving_upgraded_code_replays_nothing(autojump_clock):
@@ -224,6 +236,22 @@ async def test_a_state_that_the_codec_refuses_ends_the_member_and_loses_nothing(
         assert "snapshot" in members.endings[0].__notes__[0]
         await members.join(0, settings=Settings(codec=Pickle(allow=[history.Call])))
         assert [call.command for call in members[0].state] == ["kept"]
+
+
+async def test_a_snapshot_that_cannot_be_decoded_does_not_replace_the_log(autojump_clock):
+    def decode(data):
+        if (value := Pickle().decode(data)) == ["kept"]:
+            raise ValueError("unreadable")
+        return value
+
+    codec = types.SimpleNamespace(encode=Pickle().encode, decode=decode)
+    async with open_members(1, voters=1, settings=Settings(codec=codec)) as members:
+        await members[0].submit("kept")
+        with pytest.raises(AssertionError):
+            await members.leave(0)
+        assert "snapshot" in members.endings[0].__notes__[0]
+        await members.join(0)
+        assert members[0].state == ["kept"]
 
 
 # Disks and directories

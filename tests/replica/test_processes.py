@@ -182,5 +182,8 @@ def test_no_command_is_acknowledged_before_every_member_has_flushed_it(members):
     }
     assert len(acknowledged) > 30
     for n in range(3):
+        # Without its first mark, the directory would be taken for a backup after a power cut.
+        traces = "".join(file.read_text() for file in members.folder.glob(f"trace{n}.*"))
+        assert re.search(r"mark\.db>.*\[ +0, +0\].*\n.*sync\(\d+<[^>]*mark\.db>", traces)
         flushed = flush_times(members.folder / f"trace{n}")
         assert [name for name, at in acknowledged.items() if not flushed[name] < at] == []

@@ -1,6 +1,8 @@
 """`trio-collective recover`, and the directories that releases have written."""
 
+import itertools
 import shutil
+import types
 from pathlib import Path
 
 import pytest
@@ -43,6 +45,34 @@ async def test_a_backup_of_a_running_member_starts_teams_anywhere(autojump_clock
             await members.join(1)
             assert members[1].state == ["backed up"]
             assert number < (number := members[1].generation.number)
+
+
+async def test_numbers_rise_through_a_restore_drill(autojump_clock, tmp_path, monkeypatch):
+    """A backup is restored, then one of that team twice, and then the first again."""
+    minutes = itertools.count(30_000_000)
+    clock = types.SimpleNamespace(time_ns=lambda: next(minutes) * 60 * 10**9)
+    monkeypatch.setattr("trio_collective._replica.log.time", clock)
+    async with open_members(1, voters=1) as members:
+        back_up(members.cluster.directory(0), tmp_path / "backup 0")
+        numbers = [members[0].generation.number]
+    for n, source in enumerate([0, 1, 1, 0], 1):
+        restored = shutil.copytree(tmp_path / f"backup {source}", tmp_path / f"team {n}")
+        assert main(["recover", str(restored)]) == 0
+        async with open_members(1, voters=1, directory=restored) as members:
+            back_up(restored, tmp_path / f"backup {n}")
+            numbers.append(members[0].generation.number)
+    assert numbers == sorted(set(numbers))
+
+
+async def test_a_backup_over_a_members_log_gets_the_right_advice(autojump_clock, tmp_path, capsys):
+    async with open_members(1, voters=1) as members:
+        directory = members.cluster.directory(0)
+        back_up(directory, tmp_path)
+        await members[0].submit("later")
+        await members.leave(0)
+        shutil.copy(tmp_path / "log.db", directory)
+        assert main(["recover", str(directory)]) == 1
+    assert "Put a backup alone in an empty directory" in capsys.readouterr().err
 
 
 async def test_a_recovered_copy_is_not_given_up_to_the_old_team(autojump_clock):

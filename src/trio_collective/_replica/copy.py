@@ -17,11 +17,15 @@ class Copy:
     def __init__(self, log: Log, machine: Machine, max_payload: int) -> None:
         self.log, self.machine, self.max_payload = log, machine, max_payload
         self.requests = Requests(log.token)
+        #: What the user reads. It is the machine's state, except while the machine has gone back to
+        #: another member's older snapshot, and is on its way to where it was.
+        self.state, self._shown_position = machine.state, machine.position
 
     async def load(self) -> None:
         """Bring the state as far as the directory is known to be settled."""
         if self.log.snapshot is not None:
             self.machine.restore(self.log.snapshot, str(self.log.directory.log_file))
+            self._show()
             await self.apply_through(self.log.settled)
 
     async def save(self) -> None:
@@ -32,6 +36,7 @@ class Copy:
     def apply(self, entry: bytes) -> None:
         """Apply the next entry, which must be committed."""
         self.requests.note_applied(self.machine.apply(entry, self.requests.token))
+        self._show()
 
     async def apply_through(self, position: int) -> None:
         """Apply committed entries. If a command of a settled one raises, so does this."""
@@ -56,6 +61,7 @@ class Copy:
             )
         machine.restore(snapshot, "the team's snapshot")
         self.requests.note_snapshot(machine.serials, outcomes_stand=agrees)
+        self._show()
 
     def own_error(self, index: int) -> Exception:
         """What this command of the last entry raised, as the error that ends this member."""
@@ -67,6 +73,10 @@ class Copy:
                 "code that can apply the command."
             )
         return error
+
+    def _show(self) -> None:
+        if self.machine.position >= self._shown_position:
+            self.state, self._shown_position = self.machine.state, self.machine.position
 
     def _check_settled(self) -> None:
         if self.machine.errors and self.machine.position <= self.log.settled:

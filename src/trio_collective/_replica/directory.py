@@ -4,10 +4,10 @@
 transaction, which is on the disk when it returns.
 
 SQLite does not notice damage. A flipped bit in a value goes unseen, and one in the write-ahead log
-silently undoes every later commit. So every row has a checksum, and `lock.db` holds a *mark*, which
-says how far `log.db` has come. The mark is written after each commit and never flushed, so it can
+silently undoes every later commit. So every row has a checksum, and `mark.db` holds a *mark*, which
+says how far `log.db` has come. The mark is written after each commit and not flushed, so it can
 lag behind but never lead. A log that is behind its mark has lost writes. A log with no mark is a
-backup. The lock on `lock.db` also keeps a second process out, and leaves `log.db` readable for
+backup. The lock on `mark.db` also keeps a second process out, and leaves `log.db` readable for
 backups.
 """
 
@@ -30,6 +30,10 @@ FORMAT: Final = 1
 #: A snapshot is stored in parts of this many bytes, since SQLite limits the size of a value.
 _PART: Final = 2**24
 _COLUMNS: Final = "(number INTEGER PRIMARY KEY, data BLOB, checksum INTEGER)"
+_TO_REJOIN: Final = "If other members have the state, empty this directory, and they will send it"
+_TO_RECOVER: Final = (
+    "Put a backup alone in an empty directory, or delete mark.db to accept the loss"
+)
 
 
 @attrs.frozen
@@ -46,7 +50,7 @@ class Directory:
 
     def __init__(self, path: Path, *, flush: bool = True) -> None:
         self._synchronous = "FULL" if flush else "OFF"
-        self.path, self.log_file, self._lock_file = path, path / "log.db", path / "lock.db"
+        self.path, self.log_file, self._mark_file = path, path / "log.db", path / "mark.db"
         self._connections = contextlib.ExitStack()
         self._lock: sqlite3.Connection
         self._log: sqlite3.Connection | None = None
@@ -62,19 +66,25 @@ class Directory:
             ValueError: It has a newer format, or it is a backup and `backup` is false.
         """
         _make_directory(self.path)
-        with _naming(self._lock_file):
+        with _naming(self._mark_file):
             mark = self._take_lock()
         with _naming(self.log_file):
             contents = self._read() if self.log_file.exists() else Contents()
         if mark is None and contents.header and not backup:
             raise ValueError(
-                f"{self.log_file} has no mark in lock.db, so it is taken for a backup. "
-                f"To start a new team from it, run: trio-collective recover {self.path}"
+                f"{self.log_file} has no mark in mark.db, so it is taken for a backup. "
+                "To rejoin a running team, empty the directory. To start a new team from this "
+                f"copy, run: trio-collective recover {self.path}"
             )
         if mark is not None and [self._version, self._snapshot[0] + len(contents.entries)] < mark:
-            raise _damage(self.log_file, "it has lost writes that it had stored")
+            raise _damage(
+                self.log_file, "it has lost writes", _TO_RECOVER if backup else _TO_REJOIN
+            )
         if mark is None and not contents.header:
             self._set_mark(0)
+        if not backup:
+            # A power cut must not take the first mark, but later ones may lag behind.
+            self._lock.execute("PRAGMA synchronous = OFF")
         return contents
 
     def append(self, position: int, entry: bytes) -> None:
@@ -122,19 +132,18 @@ class Directory:
 
     def _take_lock(self) -> list[int] | None:
         """Returns the mark, if there is one."""
-        lock = self._lock = self._connect(self._lock_file)
+        lock = self._lock = self._connect(self._mark_file)
         lock.execute(f"PRAGMA synchronous = {self._synchronous}")
         lock.execute(f"CREATE TABLE IF NOT EXISTS mark {_COLUMNS}")
         # The mark is one short row that is overwritten in place, so it needs no journal.
         lock.executescript(
-            "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"
-            "PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT"
+            "PRAGMA journal_mode = OFF; PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT"
         )
         rows = _rows(lock, "mark")
         return json.loads(rows[0]) if rows else None
 
     def _set_mark(self, position: int) -> None:
-        with _naming(self._lock_file):
+        with _naming(self._mark_file):
             _insert(self._lock, "mark", 0, b"[%20d, %20d]" % (self._version, position))
 
     def _read(self) -> Contents:
@@ -183,7 +192,7 @@ class Directory:
         with contextlib.suppress(FileExistsError):
             path.touch(mode=0o600, exist_ok=False)
         # Only the lock must not wait: a backup's reader can hold up the log for a moment.
-        timeout = 0 if path == self._lock_file else 5
+        timeout = 0 if path == self._mark_file else 5
         connection = sqlite3.connect(path, timeout, isolation_level=None, check_same_thread=False)
         self._connections.callback(connection.close)
         return connection
@@ -212,15 +221,16 @@ def _insert(database: sqlite3.Connection, table: str, number: int, data: bytes) 
 
 def _rows(database: sqlite3.Connection, table: str) -> dict[int, bytes]:
     rows = {}
-    for number, data, checksum in database.execute(f"SELECT * FROM {table} ORDER BY 1"):
+    for number, data, checksum in database.execute(
+        f"SELECT number, data, checksum FROM {table} ORDER BY 1"
+    ):
         if (type(number), type(data)) != (int, bytes) or checksum != _checksum(number, data):
             raise sqlite3.DatabaseError(f"a row of its table {table!r} fails its checksum")
         rows[number] = data
     return rows
 
 
-def _damage(path: Path, reason: str) -> OSError:
-    advice = "If the other members have the state, empty this directory, and they will send it"
+def _damage(path: Path, reason: str, advice: str = _TO_REJOIN) -> OSError:
     return OSError(errno.EIO, f"{path} is damaged: {printable(reason)}. {advice}")
 
 

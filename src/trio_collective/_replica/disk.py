@@ -39,19 +39,27 @@ class Disk:
         #: The seconds that a job may take.
         self.patience = math.inf
         self._queue, self._jobs = trio.open_memory_channel[tuple[DiskJob, trio.Event]](math.inf)
-        #: This is cancelled when a job outlasts `patience`. Its user replaces it then.
-        self.while_quick = trio.CancelScope()
+        self._scope = trio.CancelScope()
+
+    def while_quick(self) -> trio.CancelScope:
+        """A new scope, which is cancelled if a job outlasts `patience`."""
+        self._scope = trio.CancelScope()
+        return self._scope
 
     async def serve(self, close: DiskJob) -> None:
         """The task that runs the jobs. A job's error comes out here, and so ends the member."""
         try:
             async for job, done in self._jobs:
-                self.while_quick.deadline = trio.current_time() + self.patience
+                self._scope.deadline = trio.current_time() + self.patience
                 await disk_runner.get()(job)
-                self.while_quick.deadline = math.inf
+                self._scope.deadline = math.inf
                 done.set()
         finally:
-            close()  # No job is running now, and none will.
+            if is_simulated():
+                close()  # A rank that the kit has crashed must let go of its files at once.
+            else:
+                with trio.CancelScope(shield=True):
+                    await _run_in_thread(close)
 
     async def run(self, job: Callable[[], T]) -> T:
         """Return what `job` returns, once it and all the jobs before it have run."""

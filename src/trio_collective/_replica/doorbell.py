@@ -30,14 +30,12 @@ class Doorbell:
             await self._mesh.wait_stop_requested()
         self.wake()
 
-    async def wait(self, seconds: float) -> bool | None:
-        """Return True if this member rang, False if another did, and None if neither has yet."""
-        if not (self._requests.need_a_round or self.stop_requested):
-            with trio.move_on_after(seconds) as self._sleep:
+    async def wait(self) -> bool:
+        """Sleep until some member needs a round, and return whether this one rang for it."""
+        while not (self._requests.need_a_round or self.stop_requested):
+            with trio.CancelScope() as self._sleep:
                 self._heard = (await self._mailbox.receive()).source
                 return False
-            if not (self._requests.need_a_round or self.stop_requested):
-                return None
         for rank in range(self._mesh.size):
             if rank != self._mesh.rank:
                 await self._mailbox.send(None, to=rank)

@@ -56,7 +56,12 @@ class LogKeeper:
         gathered = await group.all_gather(_STANDING.pack(*here))
         standings = [_Standing(*_STANDING.unpack(one)) for one in gathered]
         newest = standings[source]
-        starts = [_start(one, newest) if records[source].established else None for one in standings]
+        # A copy from an unfinished founding may have the team's lineage, and yet another history.
+        team = record.team if record.established else None
+        starts = [
+            _start(standing, newest) if one.team == team else None
+            for standing, one in zip(standings, records, strict=True)
+        ]
         parts = []
         if any(start != records[source].position for start in starts):
             parcels = self._parcels(starts) if group.index == source else []
@@ -64,14 +69,14 @@ class LogKeeper:
             parts = _unpack(await _scatter_long(group, source, parcels, piece))
 
         # Nothing waits from here until the write is queued, so a cancellation changes all or none.
-        if (start := starts[group.index]) is None:
-            snapshot = Snapshot(parts.pop(0))
-            copy.take(snapshot)
-            log.settled = newest.settled
-            await log.write(record=record, snapshot=snapshot, keep=snapshot.position, entries=parts)
-        else:
-            log.settled = max(log.settled, newest.settled)
-            await log.write(record=record, keep=start, entries=parts)
+        start, snapshot = starts[group.index], None
+        settled = newest.settled if start is None else max(log.settled, newest.settled)
+        if start is None:
+            copy.take(snapshot := Snapshot(parts.pop(0)))
+            start = snapshot.position
+        await log.write(
+            record=record, settled=settled, snapshot=snapshot, keep=start, entries=parts
+        )
 
     def _parcels(self, starts: list[int | None]) -> list[memoryview]:
         log, parcels = self.copy.log, {}

@@ -21,8 +21,9 @@ from .machine import Snapshot
 #: A snapshot costs as much as the state is large, so one is due only when the entries have
 #: outgrown both the last snapshot and this many bytes.
 _LEAST_BYTES: Final = 2**20
-#: More generations than a team can go through in its life.
-_LEAP: Final = 2**32
+#: A recovery skips at least this many generations, in case the clock is wrong. It is only a second
+#: of the clock's microseconds, so that repeated recoveries do not run ahead of the clock.
+_LEAP: Final = 2**20
 
 
 class Log:
@@ -80,6 +81,10 @@ class Log:
     def entries_after(self, position: int) -> list[bytes]:
         return self._entries[position - self.base :]
 
+    def settle(self) -> None:
+        """Note that the last entry is settled. The next write stores that."""
+        self.settled = self.position
+
     async def append(self, entry: bytes) -> None:
         self._settled_on_disk = self.position
         self._entries.append(entry)
@@ -90,11 +95,12 @@ class Log:
         self,
         *,
         record: Record | None = None,
+        settled: int | None = None,
         snapshot: Snapshot | None = None,
         keep: int | None = None,
         entries: Sequence[bytes] = (),
     ) -> None:
-        """Store `settled`, and in the same transaction whichever of these are given.
+        """Store whichever of these are given, and how far the log is settled, in one transaction.
 
         A `snapshot` replaces the entries that it covers. Those after position `keep` are
         replaced by `entries`.
@@ -106,10 +112,10 @@ class Log:
         self._bytes += sum(map(len, entries)) - sum(map(len, self.entries_after(keep)))
         self._entries[keep - self.base :] = entries
         self._record = record or self._record
-        self._settled_on_disk = self.settled
+        self._settled_on_disk = self.settled = self.settled if settled is None else settled
         header = {"owner": self._owner, "token": self.token, "settled": self.settled}
         header["record"] = _as_stored(self._record)
-        stored = snapshot and (snapshot.position, snapshot.data)
+        stored = None if snapshot is None else (snapshot.position, snapshot.data)
         await self._run(partial(self.directory.write, header, stored, keep, entries))
 
 
@@ -127,7 +133,7 @@ def recover_directory(path: Path) -> tuple[int, int]:
         if not contents.snapshot:
             raise ValueError(f"{path} holds no state, since it was never in a generation")
         old = Record(**contents.header["record"])
-        # The clock keeps the numbers rising if one backup is recovered twice.
+        # No team makes a generation each microsecond, so the clock is above every number so far.
         number = max(old.promised + _LEAP, time.time_ns() // 1000)
         record = Record(promised=number, synced=number)
         header = {"settled": contents.header["settled"], "record": _as_stored(record)}

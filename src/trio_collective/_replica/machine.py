@@ -85,8 +85,12 @@ class Machine:
         """Raises what the codec does, if it refuses the state."""
         try:
             encoded = self._codec.encode(self.state)
+            # A snapshot replaces the log, so one that cannot be read would lose everything.
+            self._codec.decode(encoded)
         except Exception as error:
-            error.add_note("while the replica's state was encoded for a snapshot")
+            error.add_note(
+                "while the replica's state was encoded for a snapshot, and decoded again"
+            )
             raise
         head = _SNAPSHOT.pack(self.position, self.lineage, len(self.serials))
         submitters = [_SUBMITTER.pack(*submitter) for submitter in self.serials.items()]

@@ -1,5 +1,6 @@
 """`open_replica`: its directory, and the task that takes part in one generation after another."""
 
+import contextlib
 import os
 from collections.abc import AsyncIterator, Callable, Iterable
 from pathlib import Path
@@ -10,6 +11,7 @@ import trio
 from .._checks import Duration
 from .._core import CollectiveErrorGroup, Mesh, Settings, open_block_nursery, protected_context
 from .._team import Generation, Member, open_member
+from .._text import printable
 from .copy import Copy, logger
 from .directory import Directory
 from .disk import Disk, is_simulated
@@ -22,6 +24,8 @@ from .rounds import make_rounds
 
 #: Seconds for which a member that leaves waits for the others to end the generation with it.
 _LEAVING: Final = 5.0
+#: Seconds after which a member stores that its last entry is settled, if no write has said so.
+_SETTLED_DELAY: Final = 1.0
 
 
 @protected_context
@@ -85,10 +89,10 @@ async def open_replica(
             log = Log(files, disk.run, await disk.run(files.open), owner)
             copy = Copy(log, machine, settings.max_payload)
             await copy.load()
+            nursery.start_soon(_store_settled, log, progress)
             yield LogKeeper(copy)
             # Upgraded code then starts from this state, and replays no old command.
             await copy.save()
-            await disk.run(files.close)
             nursery.cancel_scope.cancel()
 
     disk, progress = Disk(), Progress()
@@ -120,7 +124,7 @@ async def open_replica(
 async def _take_part(member: Member, disk: Disk, copy: Copy, progress: Progress) -> None:
     """Run each generation until this member has left, and stand aside while its disk is stuck."""
     while True:
-        with trio.CancelScope() as disk.while_quick:
+        with disk.while_quick():
             try:
                 async for generation in member:
                     async with generation as mesh:
@@ -145,6 +149,12 @@ async def _run_generation(
     doorbell = Doorbell(mesh, copy.requests)
     try:
         await copy.apply_through(copy.log.position)
+        if copy.machine.errors and progress.generation is None:
+            # Its submitter may be gone, and with new code it may even have been acknowledged.
+            error = next(iter(copy.machine.errors.values()))
+            logger.warning(
+                "`apply` raised for one of the log's last commands: %s", printable(repr(error))
+            )
         progress.generation, progress.rank, progress.doorbell = generation, mesh.rank, doorbell
         async with open_block_nursery() as nursery:
             nursery.start_soon(doorbell.wake_for_stop)
@@ -153,6 +163,16 @@ async def _run_generation(
     finally:
         progress.doorbell = None
         progress.changed()
+
+
+async def _store_settled(log: Log, progress: Progress) -> None:
+    """Otherwise new code that raises for the log's last command could undo it, however old."""
+    with contextlib.suppress(trio.ClosedResourceError):
+        while True:
+            await progress.until(lambda: not log.is_current)
+            await trio.sleep(_SETTLED_DELAY)
+            if not log.is_current:
+                await log.write()
 
 
 def _as_path(directory: str | os.PathLike[str]) -> Path:

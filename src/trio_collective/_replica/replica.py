@@ -68,7 +68,7 @@ class Replica(Generic[StateT]):
 
         Read the attribute again after each `await`, since a snapshot replaces the whole object.
         """
-        state: StateT = self._copy.machine.state
+        state: StateT = self._copy.state
         return state
 
     @property
@@ -116,7 +116,7 @@ class Replica(Generic[StateT]):
                 f"a command may take {self._max_command:,} bytes, and this one takes "
                 f"{len(encoded):,}; keep large data elsewhere, and submit a reference to it"
             )
-        submission = requests.add(encoded, self._copy.machine.serials)
+        submission = requests.add(encoded)
         del encoded
         try:
             progress.ask_for_round()

@@ -50,9 +50,9 @@ class Requests:
     def need_a_round(self) -> bool:
         return bool(self.submissions) or self.reads_asked > self.reads_confirmed
 
-    def add(self, encoded: bytes, serials: dict[int, int]) -> Submission:
-        """`serials` are the machine's, which know where this directory's last process stopped."""
-        self._serial = serial = max(self._serial, serials.get(self.token, 0)) + 1
+    def add(self, encoded: bytes) -> Submission:
+        """Queue a command. This member must have finished a round since it started."""
+        self._serial = serial = self._serial + 1
         self.submissions[serial] = new = Submission(
             serial, pack_command(self.token, serial, encoded)
         )
@@ -88,8 +88,10 @@ class Requests:
                 lost = ResultLost("the command was applied while this member was cut off")
                 submission.outcome = Result(error=lost)
 
-    def acknowledge(self) -> None:
-        """Every member has applied what this one has, with the same commands raising."""
+    def acknowledge(self, serials: dict[int, int]) -> None:
+        """Every member has applied the whole log, which has the commands up to these serials."""
+        # A restarted member goes on from where its directory's last process stopped.
+        self._serial = max(self._serial, serials.get(self.token, 0))
         for submission in [one for one in self.submissions.values() if one.outcome is not None]:
             self.remove(submission)
             submission.done.set()
@@ -101,4 +103,4 @@ class Requests:
                 "the replica's block ended while this command waited; it may yet be applied"
             )
             submission.outcome = Result(error=closed)
-        self.acknowledge()
+        self.acknowledge({})

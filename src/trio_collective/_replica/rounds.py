@@ -23,7 +23,7 @@ import json
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import Final, NoReturn
+from typing import Any, Final, NamedTuple, NoReturn
 
 import trio
 
@@ -32,22 +32,24 @@ from .copy import Copy
 from .doorbell import Doorbell
 from .requests import MAX_BYTES
 
-#: What a member gives to a gather is its flags and its state's lineage, and then commands.
-_HEAD: Final = struct.Struct("<B16s")
-#: This member has a `catch_up` that needs one more round.
-_READING: Final = 1
-#: It has heard that the membership is to change.
-_STOPPING: Final = 2
-#: It rang the doorbell for this round.
-_RANG: Final = 4
-#: It needs a snapshot, because a command raised or its log is long. All take one at once, so that
-#: the team pauses only once.
-_SAVING: Final = 8
-
+_HEAD: Final = struct.Struct("<????16s")
 #: More than the bytes that a gather adds to one command.
 HEADROOM: Final = 64
-#: Seconds of idleness after which a member stores that its last entry is settled.
-_QUIET: Final = 1.0
+
+
+class _Head(NamedTuple):
+    """What a member says in a gather, before its commands."""
+
+    #: It has a `catch_up` that needs one more round.
+    reading: bool
+    #: It has heard that the membership is to change.
+    stopping: bool
+    #: It rang the doorbell for this round.
+    rang: bool
+    #: It needs a snapshot, because a command raised or its log is long. All members then take one,
+    #: so that the team pauses only once.
+    saving: bool
+    lineage: bytes
 
 
 async def make_rounds(
@@ -58,27 +60,26 @@ async def make_rounds(
     room = min(MAX_BYTES + HEADROOM, copy.max_payload) - _HEAD.size
     earlier_reads, rang, entry = requests.reads_confirmed, False, b""
     while True:
-        reads = requests.reads_asked
-        own = _READING * (reads > earlier_reads) | _STOPPING * doorbell.stop_requested
-        own |= _RANG * rang | _SAVING * bool(machine.errors or log.is_long)
-        reports = await world.all_gather(
-            _HEAD.pack(own, machine.lineage) + requests.unapplied(room)
-        )
-        flags, lineages = zip(*map(_HEAD.unpack_from, reports), strict=True)
-        await doorbell.clear([rank for rank, one in enumerate(flags) if one & _RANG])
-        if len(set(lineages)) > 1:
+        reads, saving = requests.reads_asked, bool(machine.errors) or log.is_long
+        own = _Head(reads > earlier_reads, doorbell.stop_requested, rang, saving, machine.lineage)
+        reports = await world.all_gather(_HEAD.pack(*own) + requests.unapplied(room))
+        heads = [_Head(*_HEAD.unpack_from(report)) for report in reports]
+        await doorbell.clear([rank for rank, head in enumerate(heads) if head.rang])
+
+        if any(head.lineage != own.lineage for head in heads):
             await _part_ways(copy, world)
-        if any(one & _SAVING for one in flags):
+        if any(head.saving for head in heads):
             await _save_together(copy, world)
-        log.settled = machine.position
-        requests.acknowledge()
+        log.settle()
+        requests.acknowledge(machine.serials)
         # One gather can complete from frames that the others sent before they moved on without
         # this member. The second proves that they were still here after the first had begun.
-        requests.reads_confirmed, earlier_reads, rang = earlier_reads, reads, False
+        requests.reads_confirmed = earlier_reads
         changed()
-        if any(one & _STOPPING for one in flags):
+        if any(head.stopping for head in heads):
             return
-        has_answered = bool(entry)
+
+        earlier_reads, rang, has_answered = reads, False, bool(entry)
         if entry := b"".join(report[_HEAD.size :] for report in reports):
             await log.append(entry)
             await world.barrier()
@@ -88,24 +89,14 @@ async def make_rounds(
             # than the doorbell. They are sure to have run only after two turns of the loop.
             await trio.lowlevel.checkpoint()
             await trio.lowlevel.checkpoint()
-        elif not any(one & _READING for one in flags):
-            rang = await _idle(copy, doorbell)
+        elif not any(head.reading for head in heads):
+            rang = await doorbell.wait()
 
 
 async def _save_together(copy: Copy, world: Group) -> None:
-    snapshot = copy.machine.snapshot()
-    copy.log.settled, copy.machine.errors = snapshot.position, {}
-    await copy.log.write(snapshot=snapshot)
+    snapshot, copy.machine.errors = copy.machine.snapshot(), {}
+    await copy.log.write(snapshot=snapshot, settled=snapshot.position)
     await world.barrier()
-
-
-async def _idle(copy: Copy, doorbell: Doorbell) -> bool:
-    """Sleep until some member needs a round, and return whether this one rang."""
-    # No next entry tells a restarted member that the last one is settled. Were that never stored,
-    # upgraded code that raises for one of its commands could undo it days after it was answered.
-    while (rang := await doorbell.wait(math.inf if copy.log.is_current else _QUIET)) is None:
-        await copy.log.write()
-    return rang
 
 
 async def _part_ways(copy: Copy, world: Group) -> NoReturn:
@@ -120,6 +111,6 @@ async def _part_ways(copy: Copy, world: Group) -> NoReturn:
     raise AssertionError("the members' lineages differ, though the same commands raised")
 
 
-def _merit(verdict: list[list[int]], verdicts: Sequence[object]) -> tuple[list[float], int]:
+def _merit(verdict: list[list[Any]], verdicts: Sequence[object]) -> tuple[list[float], int]:
     """Getting further without an error comes first. If only the errors differ, numbers count."""
     return [*(index for index, _ in verdict), math.inf], verdicts.count(verdict)
