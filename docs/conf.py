@@ -2,6 +2,8 @@
 
 import importlib.metadata
 
+from sphinx.ext.autodoc.mock import mock
+
 project = "trio-collective"
 release = importlib.metadata.version(project)
 
@@ -16,8 +18,12 @@ myst_heading_anchors = 4
 # A name in single backticks in a docstring becomes a link, if there is a page for it.
 default_role = "py:obj"
 autodoc_default_options = {"members": True, "member-order": "bysource"}
-autodoc_mock_imports = ["torch"]
 python_maximum_signature_line_length = 88
+
+# The backend's docstrings need no real torch, but importing it checks torch's version.
+with mock(["torch"]):
+    importlib.import_module("torch").__version__ = "2.13.0"
+    importlib.import_module("trio_collective.torch")
 
 # The inventory lists the names of trio's to which we link, so that a build needs no network.
 intersphinx_mapping = {"trio": ("https://trio.readthedocs.io/en/stable/", "trio.inv")}

@@ -198,12 +198,12 @@ async def test_bad_arguments():
 async def test_signal_handlers_are_restored_in_whatever_order_ranks_end(autojump_clock):
     async def main(mesh):
         await trio.sleep(mesh.rank)
-        with trio.open_signal_receiver(signal.SIGUSR1):
+        with trio.open_signal_receiver(signal.SIGTERM):
             await trio.sleep(10)
 
-    before = signal.getsignal(signal.SIGUSR1)
+    before = signal.getsignal(signal.SIGTERM)
     await run_ranks(2, main)
-    assert signal.getsignal(signal.SIGUSR1) == before
+    assert signal.getsignal(signal.SIGTERM) == before
 
 
 def test_a_ranks_exception_stays_itself_even_if_frozen_and_unprintable():

@@ -57,13 +57,16 @@ class _Detector(trio.abc.Instrument):
         self._older_threads = threading.enumerate()
         self._still_since: float | None = None
         self._alarm: threading.Timer | None = None
+        self._alarm_is_queued = False
         self._named_threads = False
         self._timers_hidden = ExitStack()
         self._idleness_code = code_of_waiting_for_idleness()
 
     def before_io_wait(self, timeout: float) -> None:
         if self._trio_can_go_on():
-            self._still_since = None
+            # The alarm's own wake-up is no sign of progress.
+            if not self._alarm_is_queued:
+                self._still_since = None
         # Look again: a thread may have woken the loop and ended since the first look.
         elif not (self._threads_may_help() or self._trio_can_go_on()):
             self._give_up(self.watches[-1])
@@ -134,8 +137,9 @@ class _Detector(trio.abc.Instrument):
     def _ring(self) -> None:
         assert self._alarm is not None
         self._alarm.finished.set()
+        self._alarm_is_queued = True
         with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(lambda: None)
+            self._token.run_sync_soon(setattr, self, "_alarm_is_queued", False)
 
     def _give_up(self, watch: Watch) -> None:
         if watch.report is None:
