@@ -422,6 +422,20 @@ def test_a_future_wakes_every_thread_that_waits_for_it_also_when_it_is_cancelled
         assert (running.cancelled(), queued.cancelled(), queued.done()) == (False, True, True)
 
 
+def test_threads_that_wait_for_one_future_do_not_take_each_others_wake_up(monkeypatch):
+    monkeypatch.setattr("trio_collective._threads.thread._ON_SOCKET", 0)  # This means for ever.
+    with blocking.join_mesh(rank=0, size=1) as mesh:
+        box = mesh.mailbox("box")
+        for n in range(10):
+            future = mesh.submit(box.receive, source=0)
+
+            def send(n=n):
+                time.sleep(0.005)  # Most often the others sleep by now; either order must work.
+                box.send(n, to=0)
+
+            assert in_threads(future.result, future.result, send) == [(0, n), (0, n), None]
+
+
 def test_a_callback_may_wait_for_another_calls_callback():
     def body(mesh):
         results = queue.SimpleQueue()

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import math
 import sys
 import threading
@@ -25,7 +24,7 @@ from .transports import DEADLINE, in_threads
 def own(monkeypatch):
     """The program's own interval. Python would round this one down if it were set again."""
     before = sys.getswitchinterval()
-    sys.setswitchinterval(0.0019885)
+    sys.setswitchinterval(0.0400015)
     monkeypatch.setattr(gil, "_busy_until", 0.0)
     yield (interval := sys.getswitchinterval())
     after = sys.getswitchinterval()
@@ -59,14 +58,22 @@ class Gauge:
         self.seen.append(sys.getswitchinterval())
 
 
-def test_a_program_with_no_busy_thread_keeps_its_interval(mesh, monkeypatch):
-    # On a loaded machine, a call can be held up for any length of time without using the CPU.
-    monkeypatch.setattr(gil, "process_time", lambda: 0.0)
-    monkeypatch.setattr(gil, "perf_counter", itertools.count(time.perf_counter()).__next__)
-    group = mesh.group(1, [0], codec=(gauge := Gauge()))
-    for _ in range(20):
+@pytest.mark.parametrize("delay", ["its own work", "another process"])
+def test_a_call_that_is_slow_for_another_reason_leaves_the_interval_alone(mesh, own, delay):
+    class Slow(Gauge):
+        def encode(self, value):
+            ends = time.thread_time() + 2 * own
+            while delay == "its own work" and time.thread_time() < ends:
+                pass
+            time.sleep(2 * own)
+            return super().encode(value)
+
+    # Make the trio thread's last look at the clocks a recent one.
+    mesh._driver.run_sync(gil._another_thread_ran_for, 0)
+    group = mesh.group(1, [0], codec=(gauge := Slow()))
+    for _ in range(5):
         group.broadcast_object(0)
-    assert set(gauge.seen) == {sys.getswitchinterval()}
+    assert set(gauge.seen) == {own}
 
 
 def test_a_busy_thread_is_found_and_each_call_then_restores_the_interval(mesh, own):

@@ -108,7 +108,8 @@ async def run_job(driver: Driver, job: Job) -> Any:
             _cancel_again(task, cancelled, requests)
             cancelled = None
     except BaseException as interrupt:
-        # A signal handler has raised, or the coroutine is being closed.
+        # A signal handler has raised, or the coroutine is being closed. `driver` says why this
+        # asks twice.
         try:
             thread.posted.append((block.take_back, (job, interrupt)))
         finally:

@@ -3,9 +3,9 @@
 Python runs a signal handler as a function begins, as a builtin returns, or as a loop goes round,
 and whatever the handler raises appears at that point. A caller can therefore be interrupted almost
 anywhere between posting a job and returning its result. Each method here then asks the trio thread,
-which alone knows how far the job got, to take it back. The request is appended to the thread's
-posts with a single builtin call, before a second handler can raise, as one does at once if two
-signals came together.
+which alone knows how far the job got, to take it back. It asks twice: first by a single
+builtin call, which is done before a second handler can raise, as one does at once if two signals
+came together; and then in the ordinary way, which also waits for the answer.
 """
 
 import functools
@@ -107,7 +107,7 @@ class Driver:
                 # Otherwise nothing would be sent until the caller next gave up the GIL.
                 self.wait(job, perf_counter() + _SEND_WITHIN, self.start(job, _TURNS_TO_SEND))
         except BaseException as interrupt:
-            # Nobody would get its future.
+            # Nobody would get its future. The module's docstring says why this asks twice.
             try:
                 self.thread.posted.append((self.block.take_back, (job, interrupt)))
             finally:
@@ -156,6 +156,7 @@ class Driver:
                 self.thread.post(self.block.workers.time_out, job)
                 job.wait()
         except BaseException as interrupt:
+            # The module's docstring says why this asks twice.
             try:
                 self.thread.posted.append((self.block.take_back, (job, interrupt)))
             finally:

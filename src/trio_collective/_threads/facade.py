@@ -27,7 +27,7 @@ from .._core import (
 )
 from .block import Opener
 from .driver import Driver
-from .jobs import Job, Reply
+from .jobs import Job, MailLane, Reply
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -153,9 +153,8 @@ class BaseMailbox(_Wrapper):
         if method is Mailbox.receive:
             take = functools.partial(method, self._inner, *args, **kwargs)
             return self._receiving_job(take, kwargs.get("source"))
-        # A queue for each receiver, so that one whose window is full holds up no other.
         to = as_int(kwargs["to"], "to") if "to" in kwargs else None
-        job = Job(method, (self._inner, *args), kwargs, ("send", self._name, to))
+        job = Job(method, (self._inner, *args), kwargs, MailLane("send", self._name, to))
         job.holds_open = True
         return job
 
@@ -174,7 +173,7 @@ class BaseMailbox(_Wrapper):
                     return messages.popleft()
             return await take()
 
-        job = Job(receive, (), {}, ("receive", self._name, source))
+        job = Job(receive, (), {}, MailLane("receive", self._name, source))
         job.put_back, job.result_is_ready = self._keep, bool(self._put_back)
         return job
 

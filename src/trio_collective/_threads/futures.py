@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import functools
-import logging
 import math
 import threading
 from collections.abc import Callable
@@ -12,9 +11,7 @@ from typing import Any, Final
 import trio
 
 from .jobs import Job, Reply
-from .thread import on_trio_thread
-
-logger: Final = logging.getLogger("trio_collective")
+from .thread import logger, on_trio_thread
 
 _THREAD_NAME: Final = "trio-collective callbacks"
 #: Seconds for which closing waits for callbacks, which may themselves be waiting for it to return.

@@ -10,12 +10,17 @@ long. For a while after that, each caller shortens the interval as it begins to 
 it before it returns. The trio thread restores it sooner if the call goes idle, and shortens it
 again when something arrives.
 
+For example, a `receive` shortens the interval, finds no mail, and the trio thread sleeps. After
+10 ms it wakes only to restore the interval. Timers that wake it later change nothing. When the mail
+comes, it shortens the interval again, so that the caller gets the GIL promptly.
+
 There is no lock here, because a signal handler may make a call in the middle of any of these
-functions. Losing a race only costs some caller one long interval.
+functions. Losing a race costs some caller one long interval. Python cannot compare and set the
+interval in one step, so a value that the program sets in that very instant can be overwritten.
 """
 
 import sys
-from time import perf_counter, process_time
+from time import perf_counter, process_time, thread_time
 from typing import Final
 
 #: As `sys.getswitchinterval` reports it. The number is odd so that no program's own is equal.
@@ -25,7 +30,7 @@ _ROUNDING: Final = 0.5e-6
 #: Seconds without progress after which a call counts as idle. A peer that has a busy thread of its
 #: own is often one long interval late. With less than that, each would make the other late again.
 _IDLE_AFTER: Final = 10e-3
-#: Seconds for which a busy thread is taken to stay busy. Finding it again costs one long interval.
+#: Seconds for which a busy thread is taken to stay busy. Finding it again costs two long intervals.
 _BUSY_FOR: Final = 2.0
 
 #: The jobs that a thread or an asyncio task is waiting for.
@@ -34,19 +39,17 @@ _programs_own = _SHORT
 _busy_until = _idle_at = 0.0
 #: When an awaited call last began or had a turn, unless the trio thread has slept since.
 _moving_at: float | None = None
-#: The process's CPU time when the latest wait began.
-_cpu_at_begin = 0.0
+#: The CPU time of the trio thread, and of all other threads, when a turn was last late.
+_own_cpu = _others_cpu = 0.0
 
 
 def begin_wait(job: object) -> None:
     """The caller must then discard `job` from `awaited`, and call `restore`."""
-    global _moving_at, _cpu_at_begin
+    global _moving_at
     awaited.add(job)
     _moving_at = now = perf_counter()
     if now < _busy_until:
         _shorten(now)
-    else:
-        _cpu_at_begin = process_time()
 
 
 def restore() -> None:
@@ -65,14 +68,25 @@ def note_turn(*, was_woken: bool) -> None:
         return  # This turn is for a timer, or is left over from a call that has returned.
     _moving_at = now = perf_counter()
     interval = sys.getswitchinterval()
-    was_kept_waiting = before is not None and interval > _SHORT and now - before > 0.8 * interval
-    # Had that time gone to another process, this one would have used no CPU.
-    if was_kept_waiting and process_time() - _cpu_at_begin > interval / 2:
+    is_late = before is not None and interval > _SHORT and now - before > 0.8 * interval
+    if is_late and _another_thread_ran_for(interval / 2):
         _busy_until = now + _BUSY_FOR
     if now < _busy_until:
         _shorten(now)
         if not awaited:
             restore()  # The last caller left in between, and may have restored it too early.
+
+
+def _another_thread_ran_for(seconds: float) -> bool:
+    """Whether other threads have used so much CPU since the last late turn, and this one has not.
+
+    A turn is also late if it had much work of its own, or if another process had the core.
+    """
+    global _own_cpu, _others_cpu
+    own, others = _own_cpu, _others_cpu
+    _own_cpu = thread_time()
+    _others_cpu = process_time() - _own_cpu
+    return _own_cpu - own < seconds < _others_cpu - others
 
 
 def before_sleep(deadline: float) -> float:

@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from time import perf_counter
-from typing import Any, Final
+from typing import Any, Final, Literal, NamedTuple
 
 import trio
 
@@ -61,6 +61,14 @@ class Reply:
         finally:
             # The traceback holds this frame, and a cycle would keep payloads alive.
             del self
+
+
+class MailLane(NamedTuple):
+    """Mail queues by its peer, so that one whose window is full holds up no other."""
+
+    direction: Literal["send", "receive"]
+    mailbox: str
+    peer: int | None
 
 
 class Job(Reply):

@@ -13,6 +13,7 @@ waiting for the thread.
 """
 
 import contextvars
+import logging
 import math
 import queue
 import socket
@@ -28,6 +29,8 @@ import trio
 
 from . import gil
 from .jobs import Reply
+
+logger: Final = logging.getLogger("trio_collective")
 
 #: Seconds for which the event loop may stand still for a caller's next call. It covers the
 #: work between the two gathers of torch's `all_gather_object`.
@@ -77,6 +80,8 @@ class _SocketPair:
     def __init__(self) -> None:
         pair = [_Socket(s.family, fileno=s.detach()) for s in socket.socketpair()]
         self.ours, self.callers = ours, callers = pair
+        #: Two callers that slept on the socket would take each other's bytes.
+        self._in_use = threading.Lock()
         ours.setblocking(False)
         callers.setblocking(True)
         if sys.platform == "win32":
@@ -93,15 +98,18 @@ class _SocketPair:
         A lock is released with the GIL held. If the two threads share a core, the caller then
         wakes only to wait for the GIL, and a call changes threads six times in place of two.
         """
-        if sys.platform == "win32":
-            return  # There, a socket cannot be used again after a timeout.
+        # On Windows, a socket cannot be used again after a timeout.
+        if sys.platform == "win32" or not self._in_use.acquire(False):
+            return
         listeners = reply.listeners
-        listeners.append(self._wake_caller)
         try:
+            listeners.append(self._wake_caller)
             while not reply.done:
                 self.callers.recv(4096)
         except BlockingIOError:
             listeners.remove(self._wake_caller)
+        finally:
+            self._in_use.release()
 
     def _wake_caller(self) -> None:
         try:  # noqa: SIM105, since every call passes here
@@ -153,11 +161,11 @@ class TrioThread(trio.abc.Clock, trio.abc.Instrument):
             sockets.callers.send(b"!")
 
     def wait(self, reply: Reply, deadline: float) -> bool:
-        """Wake the thread, and wait for a `reply` about a job that is in `gil.awaited`."""
+        """Wake the thread, and wait for `reply` until `deadline`."""
         self.wake()
         sockets = self._sockets
         # The socket cannot keep a deadline, because each signal starts its timeout afresh.
-        if sockets and len(gil.awaited) == 1 and deadline == math.inf:
+        if sockets and deadline == math.inf:
             sockets.wait_a_moment(reply)
         return reply.done or reply.wait(deadline)
 
@@ -166,8 +174,7 @@ class TrioThread(trio.abc.Clock, trio.abc.Instrument):
         if self._tasks or on_trio_thread():
             return
         tried = Reply()
-        self.post(self._try_to_retire)
-        self.post(tried.settle)
+        self.post(tried.capture, self._try_to_retire)
         tried.wait()
         if self._sockets is None:
             self._thread.join(_JOIN_WITHIN)
@@ -204,7 +211,11 @@ class TrioThread(trio.abc.Clock, trio.abc.Instrument):
                 function, args = posted.popleft()
             except IndexError:
                 return  # Retiring has run the rest.
-            function(*args)
+            try:
+                function(*args)
+            except Exception:
+                # trio would answer by removing this instrument, and every caller would hang.
+                logger.exception("internal error on the meshes' thread")
 
     # What trio calls
 

@@ -3,7 +3,7 @@
 import trio
 
 from .._core import Abandoned, CollectiveErrorGroup, Mesh, MeshHandle, causes
-from .jobs import Job
+from .jobs import Job, MailLane
 
 
 def failure_of(mesh: Mesh) -> CollectiveErrorGroup | None:
@@ -22,7 +22,7 @@ def timeout_error(mesh: Mesh, job: Job) -> BaseException:
     if failure := failure_of(mesh):
         return failure
     lane = job.lane if isinstance(job.lane, str) else None
-    mailbox = job.lane[1] if isinstance(job.lane, tuple) else None
+    mailbox = job.lane.mailbox if isinstance(job.lane, MailLane) else None
     waits = MeshHandle(mesh).describe_waits(lane=lane, mailbox=mailbox)
     if job.scope is not None:
         return TimeoutError(f"timed out in {waits or job.name}")

@@ -18,7 +18,7 @@ import trio
 
 from .._core import Mesh, skip_call
 from . import gil
-from .jobs import Job, Reply
+from .jobs import Job, MailLane, Reply
 from .thread import TrioThread
 from .timeouts import name_absent_ranks, timeout_error
 
@@ -45,8 +45,8 @@ class Workers:
         self._idle = trio.lowlevel.ParkingLot()
         self._nursery: trio.Nursery | None = None
         self._finishing = False
-        #: Whether a worker is awake, and will take the next queue without being told.
-        self._lingering = False
+        #: Whether a worker is lingering, and will take the next queue without being told.
+        self._has_spare_worker = False
 
     async def serve(self, mesh: Mesh, thread: TrioThread, joined: Reply) -> None:
         """Run jobs until `finish` or `stop` takes effect, or the mesh fails."""
@@ -76,8 +76,8 @@ class Workers:
         if queue is None:
             queue = self._queues[job.lane] = Queue()
             self._without_worker.append(queue)
-            if self._lingering:
-                self._lingering = False
+            if self._has_spare_worker:
+                self._has_spare_worker = False
             elif not self._idle.unpark():
                 # This may be run by another mesh's task, whose context variables are its own.
                 self._context.run(self._add_worker, self._nursery)
@@ -114,11 +114,12 @@ class Workers:
             return
         job.put_back(job.value)
         job.value = None
-        assert isinstance(job.lane, tuple)
+        assert isinstance(job.lane, MailLane)
         for lane, queue in self._queues.items():
-            scope = next(iter(queue)).scope
-            if isinstance(lane, tuple) and lane[:2] == job.lane[:2] and scope is not None:
-                scope.cancel()
+            first = next(iter(queue))
+            is_same_mailbox = isinstance(lane, MailLane) and lane.mailbox == job.lane.mailbox
+            if is_same_mailbox and first.put_back is not None and first.scope is not None:
+                first.scope.cancel()
 
     def finish(self) -> None:
         """Take no more jobs, and stop once those that hold the mesh open are done."""
@@ -152,9 +153,10 @@ class Workers:
 
     def _linger(self) -> bool:
         """Wait a moment for the caller's next job, and return whether one came for this worker."""
-        self._lingering = True
+        self._has_spare_worker = True
         self._thread.linger()
-        came, self._lingering = not self._lingering, False
+        # `start` clears the flag when it leaves a queue for this worker.
+        came, self._has_spare_worker = not self._has_spare_worker, False
         return came
 
     async def _run(self, job: Job, scope: trio.CancelScope) -> bool:
