@@ -86,7 +86,7 @@ class Seat:
     async def _exchange(self, kind, payloads, sources):
         frames, index, cuts = self.mesh.frames, self.index, self.process.model.cuts
         for rank, payload in enumerate(payloads):
-            assert len(payload) <= self.process.model.max_payload
+            assert len(payload) <= self.process.model.max_payload, "a payload is too long"
             frames[index, rank].append((kind, bytes(payload)))
         queues = [frames[rank, index] for rank in sources]
         links = [(self.mesh.members[rank].host, self.process.host) for rank in sources]

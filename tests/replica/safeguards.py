@@ -105,13 +105,16 @@ def without(safeguard):
 
 def first_failure(safeguard, seeds):
     """The first seed that fails without this safeguard, with its error, or None."""
+    found = None
     with without(safeguard):
         for seed in seeds:
             try:
                 model.run_seeds([seed])
             except Exception as error:
-                return seed, error
-    return None
+                found = seed, error
+                break
+    model.run_seeds(found[:1] if found else [])  # With the safeguard, that seed must pass.
+    return found
 
 
 if __name__ == "__main__":

@@ -19,11 +19,9 @@ A failure can leave a member with an outcome that the next generation, without i
 Its lineage then differs from the team's, and it is given the team's snapshot when it returns.
 """
 
-import json
-import math
 import struct
-from collections.abc import Callable, Sequence
-from typing import Any, Final, NamedTuple, NoReturn
+from collections.abc import Callable
+from typing import Final, NamedTuple, NoReturn
 
 import trio
 
@@ -35,6 +33,9 @@ from .requests import MAX_BYTES
 _HEAD: Final = struct.Struct("<????16s")
 #: More than the bytes that a gather adds to one command.
 HEADROOM: Final = 64
+#: The index of a command that raised, and the name of the error's class.
+_ERROR: Final = struct.Struct("<Q56s")
+_NO_ERROR: Final = 2**64 - 1
 
 
 class _Head(NamedTuple):
@@ -100,17 +101,15 @@ async def _save_together(copy: Copy, world: Group) -> None:
 
 
 async def _part_ways(copy: Copy, world: Group) -> NoReturn:
-    """Different commands raised on different members. Only those of one verdict may go on."""
-    own = [[index, type(error).__name__] for index, error in copy.machine.errors.items()]
-    verdicts = list(map(json.loads, await world.all_gather(json.dumps(own).encode())))
-    chosen = max(verdicts, key=lambda verdict: _merit(verdict, verdicts))
-    for index, error in copy.machine.errors.items():
-        if [index, type(error).__name__] not in chosen:
+    """Find the first command whose outcome differs, and end the members for which it raised."""
+    errors = [(index, type(error).__name__) for index, error in copy.machine.errors.items()]
+    for index, name in [*errors, (_NO_ERROR, "")]:
+        own = _ERROR.pack(index, name.encode())
+        everyones = await world.all_gather(own)
+        # If it raised on all, but not the same error, those with the commonest go on.
+        chosen = max(everyones, key=lambda one: (_ERROR.unpack(one)[0], everyones.count(one)))
+        if own != chosen:
             raise copy.own_error(index)
-    await world.barrier()  # This fails, since the members that differ have ended.
+        if len(set(everyones)) > 1:
+            await world.barrier()  # This fails, since the members that differ have ended.
     raise AssertionError("the members' lineages differ, though the same commands raised")
-
-
-def _merit(verdict: list[list[Any]], verdicts: Sequence[object]) -> tuple[list[float], int]:
-    """Getting further without an error comes first. If only the errors differ, numbers count."""
-    return [*(index for index, _ in verdict), math.inf], verdicts.count(verdict)
