@@ -56,7 +56,7 @@ class _Iterator(AsyncIterator[_R]):
 
 
 class Group(BaseGroup):
-    """`trio_collective.Group`, for asyncio tasks. Get one from `Mesh.group` or `.world`.
+    """`trio_collective.Group`, for asyncio tasks. Get one from `Mesh.group` or `Mesh.world`.
 
     A call that is cancelled before it has sent or taken anything did not happen; later, it fails
     the mesh. One that has just completed returns, and the cancellation comes at the next `await`.

@@ -67,7 +67,7 @@ class _Iterator(Iterator[_R]):
 
 
 class Group(BaseGroup):
-    """`trio_collective.Group`, with calls that block. Get one from `Mesh.group` or `.world`.
+    """`trio_collective.Group`, with calls that block. Get one from `Mesh.group` or `Mesh.world`.
 
     A call that is interrupted or times out before it has sent or taken anything did not happen;
     later, it fails the mesh. When the mesh fails, a call raises `CollectiveErrorGroup`. A second

@@ -58,21 +58,23 @@ class Gauge:
         self.seen.append(sys.getswitchinterval())
 
 
+def compute_for(seconds):
+    ends = time.thread_time() + seconds
+    while time.thread_time() < ends:
+        pass
+
+
 @pytest.mark.parametrize("delay", ["its own work", "another process"])
 def test_a_call_that_is_slow_for_another_reason_leaves_the_interval_alone(mesh, own, delay):
     class Slow(Gauge):
         def encode(self, value):
-            ends = time.thread_time() + 2 * own
-            while delay == "its own work" and time.thread_time() < ends:
-                pass
-            time.sleep(2 * own)
+            (compute_for if delay == "its own work" else time.sleep)(2 * own)
             return super().encode(value)
 
-    # Make the trio thread's last look at the clocks a recent one.
-    mesh._driver.run_sync(gil._another_thread_ran_for, 0)
     group = mesh.group(1, [0], codec=(gauge := Slow()))
     for _ in range(5):
         group.broadcast_object(0)
+        compute_for(own)
     assert set(gauge.seen) == {own}
 
 

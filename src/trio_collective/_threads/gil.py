@@ -39,17 +39,19 @@ _programs_own = _SHORT
 _busy_until = _idle_at = 0.0
 #: When an awaited call last began or had a turn, unless the trio thread has slept since.
 _moving_at: float | None = None
-#: The CPU time of the trio thread, and of all other threads, when a turn was last late.
-_own_cpu = _others_cpu = 0.0
+#: The trio thread's CPU time at its last late turn, and the process's when the last wait began.
+_own_cpu = _cpu_at_begin = 0.0
 
 
 def begin_wait(job: object) -> None:
     """The caller must then discard `job` from `awaited`, and call `restore`."""
-    global _moving_at
+    global _moving_at, _cpu_at_begin
     awaited.add(job)
     _moving_at = now = perf_counter()
     if now < _busy_until:
         _shorten(now)
+    else:
+        _cpu_at_begin = process_time()
 
 
 def restore() -> None:
@@ -78,15 +80,13 @@ def note_turn(*, was_woken: bool) -> None:
 
 
 def _another_thread_ran_for(seconds: float) -> bool:
-    """Whether other threads have used so much CPU since the last late turn, and this one has not.
+    """Whether the process has used so much CPU during this wait, and not on the trio thread.
 
     A turn is also late if it had much work of its own, or if another process had the core.
     """
-    global _own_cpu, _others_cpu
-    own, others = _own_cpu, _others_cpu
-    _own_cpu = thread_time()
-    _others_cpu = process_time() - _own_cpu
-    return _own_cpu - own < seconds < _others_cpu - others
+    global _own_cpu
+    before, _own_cpu = _own_cpu, thread_time()
+    return _own_cpu - before < seconds < process_time() - _cpu_at_begin
 
 
 def before_sleep(deadline: float) -> float:
