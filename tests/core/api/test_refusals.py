@@ -69,7 +69,7 @@ def test_after_one_member_refuses_the_next_call_is_a_desync_that_says_who_skippe
     assert len(results) <= 1
 
 
-@pytest.mark.parametrize("label", [None, "the same at every step"])
+@pytest.mark.parametrize("label", [None, "the same at every step", 7])
 @pytest.mark.front_ends
 def test_a_loop_that_catches_an_encoding_error_never_mixes_two_steps(transport, label):
     gathered = []
@@ -109,6 +109,18 @@ def test_a_call_with_an_int_label_can_be_tried_again(memory, kind, step):
         return [tag.sequence for tag in mesh.statistics().recent_calls]
 
     assert memory.run(2, body) == [[1], [1]]
+
+
+@pytest.mark.front_ends
+def test_different_calls_of_one_step_may_share_its_label_and_be_tried_again(memory):
+    async def body(mesh):
+        for step in range(2):
+            await mesh.world.barrier(label=step)
+            if mesh.rank == 0:
+                await refuse(mesh.world, "all_gather_object", label=step)
+            assert await mesh.world.all_gather_object(step, label=step) == [step, step]
+
+    memory.run(2, body)
 
 
 @pytest.mark.front_ends

@@ -59,8 +59,9 @@ class Group:
     anything is sent. That goes for a bad `root` or `label`, a payload over `Settings.max_payload`,
     and the cases that each method lists. A refused call still uses up its place in the order. If
     every member refused it, the mesh goes on; if only some did, the next call is a `Desync`. The
-    exception is a call with an int `label`, which keeps its place and can be tried again: the
-    next call that looks alike and has the same label is taken for that second try.
+    exception is a call with an int `label` that differs from that of the last call to the same
+    method. It keeps its place, and the next call that looks alike and has that label is taken for
+    its second try.
 
     A call borrows its buffers and arrays until it returns. If one is changed meanwhile, members
     may get different values.

@@ -42,8 +42,8 @@ PROBE_DELAY: Final = 1.0
 _VARIANTS_KEPT: Final = 256
 _REFUSAL_NOTE: Final = (
     "Nothing was sent, but the call has used up its place in the group's order. Unless every "
-    "member refused it too, the next call fails with Desync. A call with an int label, such as "
-    "the step's number, can be tried again."
+    "member refused it too, the next call fails with Desync. A call with a new int label, such "
+    "as the step's number, can be tried again."
 )
 
 #: Each payload, with the channels on which it goes.
@@ -56,8 +56,6 @@ class Plan:
     The label is left out, because it may be new on every call.
     """
 
-    __slots__ = ("lane", "poller", "signature", "state", "tag", "variants", "waits", "wire")
-
     def __init__(
         self, tag: Tag, lane: Route, wire: Format, state: State, waits: Waits, poller: Poller | None
     ) -> None:
@@ -66,6 +64,8 @@ class Plan:
         self.signature = wire.signature(tag)
         #: The plans for this kind of call with a root, an operator, a dtype or a shape.
         self.variants: dict[Hashable, Plan] = {}
+        #: The label of the last call of this kind that had one and used its place.
+        self.last_label: int | str | None = None
 
 
 class Call(Wait):
@@ -77,6 +77,7 @@ class Call(Wait):
 
     __slots__ = (
         "_actions",
+        "_bare",
         "_borrowed",
         "_last",
         "_messages",
@@ -95,7 +96,8 @@ class Call(Wait):
     )
 
     def __init__(self, plan: Plan, label: int | str | None) -> None:
-        self.plan, self.label = plan, label
+        self.plan = self._bare = plan
+        self.label = label
         self._task = None
         self.quiet = self._refused = False
         #: Empty until the first exchange begins.
@@ -144,7 +146,7 @@ class Call(Wait):
         Raises:
             ValueError: The wire cannot carry such a call.
         """
-        bare, key = self.plan, (root, op, dtype, shape)
+        bare, key = self._bare, (root, op, dtype, shape)
         plan = bare.variants.get(key)
         if plan is None:
             if len(bare.variants) >= _VARIANTS_KEPT:
@@ -196,6 +198,8 @@ class Call(Wait):
             lane.sequences[plan.tag.group] = self.sequence
             lane.calls += 1
             waits.recent.append(self)
+            if self.label is not None:
+                self._bare.last_label = self.label
         for view in self._borrowed:
             view.release()
         if waits.listeners and self._signature:
@@ -219,8 +223,10 @@ class Call(Wait):
     def _refuse(self, error: Exception) -> bool:
         """Return whether a refused call uses up its place, and if so, note that on `error`."""
         plan = self.plan
-        # An int label tells a second try from the next step, provided that the wire carries it.
-        if plan.state.closed or isinstance(plan.wire.narrow(self.tag).label, int):
+        # An int label tells a second try from the next step, provided that the wire carries it,
+        # and that it is not a constant which the last such call had too.
+        label = plan.wire.narrow(self.tag).label
+        if plan.state.closed or (isinstance(label, int) and label != self._bare.last_label):
             return False
         self._refused = True
         # A codec may raise the same exception again, or one that forbids new attributes.
