@@ -40,7 +40,7 @@ MESH_PORT = 5000
 
 
 def team(data):
-    """Bits of the first byte: the script dials, the member leaves, the lines are not framed."""
+    """Bits of the first byte: the script dials, the member leaves, statuses are not framed."""
     mode, lines = (data[0] if data else 0), data[1:].split(b"\n")[:8]
     for line in lines:
         for read in (
@@ -55,22 +55,22 @@ def team(data):
                 assert len(str(error)) < 2000
             else:
                 assert records.dumps(read(encoded)) == encoded
-    if mode & 4 or b"Introduction" in lines[0]:
+    if b"Introduction" in lines[0]:
         trio.run(_meet, mode, lines, clock=MockClock(autojump_threshold=0))
 
 
 async def _meet(mode, lines):
     def frames(life):
-        bodies = [line.replace(YOU.encode(), life.encode()) for line in lines]
+        bodies = [line.replace(YOU.encode(), life.encode()) for line in lines[1:]]
         return bodies if mode & 4 else map(framed, bodies)
 
     async def script():
         with trio.move_on_after(1), contextlib.suppress(OSError):
             await trio.sleep(0.001)
             if mode & 1:
-                await call("rank0", 29400, SECRET, frames)
+                await call("rank0", 29400, SECRET, lines[0], frames)
             else:
-                await answer_once(29400, SECRET, frames)
+                await answer_once(29400, SECRET, lines[0], frames)
 
     async def member():
         try:
@@ -114,7 +114,7 @@ def _seeds():
         for mode in (0, 2):
             yield bytes([mode]) + b"\n".join(map(records.dumps, [hello, *statuses]))
     yield b"\1" + records.dumps(hello)
-    yield b"\4" + framed(records.dumps(hello)) + framed(b"") + b"\xff\xff\xff\xff"
+    yield b"\4" + records.dumps(hello) + b"\n" + framed(b"") + b"\xff\xff\xff\xff"
     yield b"\0" + records.dumps(Roster((PEER, OTHER), {OTHER: "it left"}))
     yield b"\0" + records.dumps(Offer(record, True, 8, 2, recovered=True))
 

@@ -1,5 +1,6 @@
 """A team's own connections: who gets in, what strays can do, and the limits."""
 
+import contextlib
 import random
 import re
 
@@ -30,7 +31,7 @@ from trio_collective._team.records import Offer, Record
 from ..core.wire.fuzz.mutation import mutate_lines
 from ..core.wire.test_documents import table
 from . import fuzzing
-from .script import answer_once, framed
+from .script import answer_once
 from .support import idle, only_cause, open_crew
 
 
@@ -184,13 +185,45 @@ async def test_strays_disturb_neither_a_founding_nor_a_generation(autojump_clock
 
 async def test_a_message_over_the_limit_is_refused_from_its_length(autojump_clock):
     hello = Introduction(VERSION, "rank1:29400#x", "", ("rank0:29400", "rank1:29400"))
-    frames = [framed(records.dumps(hello)), (MAX_MESSAGE + 1).to_bytes(4, "little")]
+    script = records.dumps(hello), lambda life: [(MAX_MESSAGE + 1).to_bytes(4, "little")]
     async with open_crew(2) as crew:
-        crew.cluster.start(answer_once, 29400, "s", lambda life: frames, ranks=[1])
+        crew.cluster.start(answer_once, 29400, "s", *script, ranks=[1])
         await trio.sleep(0.1)
         crew.start(0, settings=Settings(secret="s"), timeout=0.022)
         cause = only_cause((await crew.errors())[0], NoQuorum)
     assert f"over the limit of {MAX_MESSAGE}" in cause.__notes__[-1]
+
+
+async def test_a_relay_at_a_dead_voters_address_is_never_heard(autojump_clock):
+    forged = []
+
+    async def copy(source, destination, swap):
+        with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+            async for data in source:
+                if swap and b'"life":"rank1:' in data:
+                    forged.append(data)
+                await destination.send_all(data.replace(*swap) if swap else data)
+        await destination.aclose()
+
+    async def relay(caller):
+        """Let a live member answer the handshake, and put the dead one's address in its words."""
+        async with await trio.open_tcp_stream("rank1", 29400) as live, trio.open_nursery() as tasks:
+            tasks.start_soon(copy, caller, live, None)
+            tasks.start_soon(copy, live, caller, (b'"life":"rank1:', b'"life":"rank2:'))
+
+    async with open_crew(3) as crew:
+        crew.start(0, 1, 2, body=idle)
+        await crew.together(0, 1, 2)
+        crew.cluster.crash(2)
+        await crew.together(0, 1)
+        crew.cluster.start(trio.serve_tcp, relay, 29400, ranks=[2])
+        await trio.sleep(2)
+        member = crew.teams[0]._member
+        assert forged
+        assert [one.address for one in member._agreement.heard.values()] == [crew.voters[1]]
+        assert "signature is wrong" in member.describe()
+        crew.cluster.crash(2)
+        await crew.stop(0)
 
 
 ME = "a:1#t"

@@ -56,11 +56,12 @@ def delay_for(known: Status, status: Status, listener: Life) -> float:
     has_begun = known.proposal is not None and known.proposal.number <= status.began
     proposes = known.proposal != status.proposal and not (has_begun and status.proposal is None)
     has_met = listener in status.hears and listener not in known.hears
-    if proposes or has_met or listener == status.leader or _news(known) != _news(status):
+    reaches_more = len(status.reach) > len(known.reach)
+    is_for_leader = listener == status.leader and (status.phase == WAITING or reaches_more)
+    if proposes or has_met or is_for_leader or _news(known) != _news(status):
         return 0
     # While members come, who reaches whom decides who can lead.
-    is_settling = not status.leader or len(status.reach) > len(known.reach)
-    return UNHURRIED / 10 if is_settling else UNHURRIED
+    return UNHURRIED / 10 if reaches_more or not status.leader else UNHURRIED
 
 
 def _news(one: Status) -> object:
@@ -197,7 +198,7 @@ class Agreement:
         me = self.status
         is_free = me.leader == self.life and me.proposal is None and me.phase == WAITING
         if self._has_gathered(needed) and is_free:
-            self._propose(needed, others)
+            self._propose(others)
         self.wants_change = bool(me.ending or me.leaving) or self._would_admit(others)
 
     def invitation(self) -> tuple[Life, Proposal] | None:
@@ -269,17 +270,16 @@ class Agreement:
     # Leading
 
     def _candidates(self) -> list[Status]:
-        """The others that this voter could choose, with those that it prefers first."""
+        """The others that this voter could choose."""
         me = self.status
         team = team_among(self.everyone(), self.listed) if self.durable else None
-        others = [
+        return [
             one
             for one in self.heard.values()
             if one.reaches(me)
             and self._is_candidate(one)
             and (team is None or not one.record.belongs_elsewhere(team))
         ]
-        return sorted(others, key=self._preference)
 
     def _is_candidate(self, one: Status) -> bool:
         return one.is_willing and (one.phase != OUTSIDE or self._is_member(one))
@@ -298,7 +298,8 @@ class Agreement:
         if not (is_running and me.leader == self.life and self.members <= me.hears):
             return False
         members = [one for one in self.everyone() if one.life in self.members]
-        waiting = [one for one in others if one.phase == WAITING]
+        waiting = [one for one in others if one.phase == WAITING and one.life not in self.members]
+        waiting.sort(key=self._preference)
         return bool(choose_more(members, self._less_suspects(waiting)))
 
     def _has_gathered(self, needed: list[Status]) -> bool:
@@ -308,7 +309,12 @@ class Agreement:
         self._gathered_at = min(self._gathered_at, self._now + GATHERING_TIME)
         return self._has_passed(self._gathered_at)
 
-    def _propose(self, needed: list[Status], others: list[Status]) -> None:
+    def _propose(self, others: list[Status]) -> None:
+        if any(one.reaches(self.status) for one in self.busy_members()):
+            return
+        others = sorted(others, key=self._preference)
+        if not (needed := choose_needed(self.status, others, self.listed, durable=self.durable)):
+            return
         lives = {one.life for one in needed}
         more = choose_more(needed, self._less_suspects([o for o in others if o.life not in lives]))
         chosen = sorted([self.status, *needed[1:], *more], key=self._age)

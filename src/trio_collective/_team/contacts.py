@@ -256,8 +256,10 @@ class Contacts:
 
     async def _introduce(self, talk: Conversation) -> Introduction:
         # Each speaks before it checks, so that both can name what they disagree on.
-        await talk.send_bytes(records.dumps(self._own))
-        ours, theirs = self._own, read_introduction(await talk.receive_bytes(MAX_MESSAGE))
+        # It signs, or a stranger at a dead member's address could relay the handshake to a live
+        # member, and then introduce itself as the dead one.
+        await talk.send_signed(records.dumps(self._own))
+        ours, theirs = self._own, read_introduction(await talk.receive_signed(MAX_MESSAGE))
         for what, our, their in [
             ("speaks the team protocol's version", ours.version, theirs.version),
             ("has the name", ours.name, theirs.name),

@@ -242,7 +242,7 @@ class Member:
         agreement.accept(proposer, proposal)
         try:
             with trio.CancelScope() as self._trying:
-                self.presence.react()
+                self._reacted()
                 await self.keeper.store(attrs.evolve(self.keeper.record, promised=proposal.number))
                 await trio.lowlevel.checkpoint_if_cancelled()
                 async with self._open_mesh(proposal, rank) as mesh:
