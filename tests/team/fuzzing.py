@@ -28,7 +28,7 @@ from trio_collective._team.messages import (
     read_roster,
     read_status,
 )
-from trio_collective._team.records import Offer, Record
+from trio_collective._team.safety import Offer, Record
 from trio_collective.testing import open_cluster
 
 from .script import YOU, answer_once, call, framed

@@ -11,11 +11,11 @@ import random
 
 import attrs
 
-from trio_collective._team import records
+from trio_collective._team import safety
 from trio_collective._team.agreement import Agreement, delay_for
 from trio_collective._team.messages import GONE, OUTSIDE, STOPPED, WAITING, address_of
 from trio_collective._team.presence import LINGER
-from trio_collective._team.records import Offer, Record
+from trio_collective._team.safety import Offer, Record
 
 from .oracle import Oracle
 from .story import SETTLE, Story, stage_reached
@@ -371,7 +371,7 @@ class Model:
             agreement.has_formed = True
             known = (agreement.status.began, agreement.recovered)
             offers.append(Offer(process.keeper.record, is_voter, next(self._serial), *known))
-        verdict = records.judge(offers, mesh.proposal.number, len(listed), self.durable)
+        verdict = safety.judge(offers, mesh.proposal.number, len(listed), self.durable)
         if verdict is None:
             return self._fail(mesh, self.delay)
         mesh.verdict, mesh.generation = verdict, (verdict.record.team, mesh.proposal.number)
@@ -511,7 +511,7 @@ class DiskModel(Model):
         voters = held[: len(self.story.listed)]
         if len(self.oracle.teams) <= 1 and not any(len(d.state) for d in self.disks.values()):
             return not self.story.seen["wipe"] or not any(record.established for record in held)
-        return records.may_begin(held, voters, len(voters), self.durable)
+        return safety.may_begin(held, voters, len(voters), self.durable)
 
     def write(self, process, record, state, then):
         def finish():

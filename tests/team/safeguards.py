@@ -5,13 +5,13 @@ from unittest import mock
 
 import attrs
 
-from trio_collective._team import agreement, records
+from trio_collective._team import agreement, newcomers, safety
 from trio_collective._team.agreement import Agreement
 
 from . import model, walk
 from .oracle import Broken
 
-judge, majority_team = records.judge, records.majority_team
+judge, majority_team = safety.judge, safety.majority_team
 
 
 def majority_of_those_present(voters, listed):
@@ -30,7 +30,7 @@ def judging_with(change):
         verdict = judge(offers, *arguments)
         return verdict and attrs.evolve(verdict, **change(verdict, offers))
 
-    return records, "judge", altered
+    return safety, "judge", altered
 
 
 def established_at_once(verdict, offers):
@@ -60,19 +60,19 @@ def store_in_two_writes(self, keeper, record, state):
 SAFEGUARDS = {
     "a majority of all the listed voters": (
         walk,
-        (records, "majority_team", majority_of_those_present),
+        (safety, "majority_team", majority_of_those_present),
         "a minority went on",
         5,
     ),
     "no vote for a voter that forgot": (
         walk,
-        (records, "majority_team", majority_with_those_that_forgot),
+        (safety, "majority_team", majority_with_those_that_forgot),
         "a lost save",
         161,
     ),
     "a number above every promise": (
         walk,
-        (records, "may_promise", lambda record, number: True),
+        (safety, "may_promise", lambda record, number: True),
         "two memberships",
         10,
     ),
@@ -84,7 +84,7 @@ SAFEGUARDS = {
     ),
     "generation before length": (
         walk,
-        (records, "newness", lambda record: record.position),
+        (safety, "newness", lambda record: record.position),
         "a lost save",
         904,
     ),
@@ -108,7 +108,7 @@ SAFEGUARDS = {
     ),
     "and by the next generation if its own never begins": (
         walk,
-        (records, "judge", judge_with_no_memory),
+        (safety, "judge", judge_with_no_memory),
         "a lost save",
         1580,
     ),
@@ -131,7 +131,7 @@ SAFEGUARDS = {
         "a stalled team|endless",
         28,
     ),
-    "a newcomer has a time limit": (model, (agreement, "JOINING_TIME", 1000), "a stalled team", 28),
+    "a newcomer has a time limit": (model, (newcomers, "JOINING_TIME", 1000), "a stalled team", 28),
 }
 
 

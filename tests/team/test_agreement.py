@@ -5,7 +5,7 @@ import pytest
 from trio_collective._team.agreement import Agreement
 from trio_collective._team.explaining import explain_wait
 from trio_collective._team.messages import MAX_MEMBERS, WAITING, Status
-from trio_collective._team.records import Offer, Record, judge
+from trio_collective._team.safety import Offer, Record, judge
 
 OURS, THEIRS = Record(5, True, 3, 3, 10), Record(6, True, 9, 9, 99)
 RESTORED, EMPTY = Record(0, False, 2**32, 2**32, 7), Record()

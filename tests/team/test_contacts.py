@@ -26,7 +26,7 @@ from trio_collective._team.messages import (
     Status,
     read_status,
 )
-from trio_collective._team.records import Offer, Record
+from trio_collective._team.safety import Offer, Record
 
 from ..core.wire.fuzz.mutation import mutate_lines
 from ..core.wire.test_documents import table

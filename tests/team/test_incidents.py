@@ -3,6 +3,7 @@
 import contextlib
 import fractions
 import logging
+import math
 import signal
 import sys
 
@@ -233,6 +234,30 @@ async def test_a_joiner_that_is_slow_to_take_the_state_gets_longer_the_next_time
         await crew.together(0, 1, within=30)
         await crew.together(0, 1, 2, within=110)
         await crew.stop(0)
+
+
+async def test_a_joiner_that_never_takes_the_state_costs_ever_less(autojump_clock, monkeypatch):
+    worked = []
+
+    async def stall(*arguments):
+        await trio.sleep_forever()
+
+    async def work(team, mesh):
+        began = trio.current_time()
+        await mesh.wait_stop_requested()
+        worked.append(trio.current_time() - began)
+
+    async with open_crew(1, 1) as crew:
+        options = {"timeout": math.inf, "settings": Settings(liveness=math.inf)}
+        crew.start(0, body=work, **options)
+        await crew.together(0)
+        crew.start(1, **options)
+        await trio.sleep(0.001)
+        monkeypatch.setattr(crew.teams[1]._saved, "synchronize", stall)
+        await trio.sleep(9000)
+        crew.cluster.crash(1)
+        await crew.stop(0)
+    assert sum(worked) > 0.9 * 9000
 
 
 async def test_a_joiner_that_freezes_holds_the_others_up_only_once(autojump_clock, monkeypatch):

@@ -1,7 +1,7 @@
 """A random walk over the safety rules alone, with the worst of leaders.
 
 Any members may be proposed at any time, with any number, and each moves on at its own pace. So the
-promises must follow from `records`, and not from the good sense of `agreement` and `choosing`.
+promises must follow from `safety`, and not from the good sense of `agreement` and `choosing`.
 """
 
 import itertools
@@ -10,10 +10,10 @@ from collections import Counter
 
 import attrs
 
-from trio_collective._team import records
+from trio_collective._team import safety
 from trio_collective._team.agreement import Agreement
 from trio_collective._team.messages import Proposal
-from trio_collective._team.records import Offer
+from trio_collective._team.safety import Offer
 
 from .model import Keeper
 from .oracle import Oracle
@@ -80,7 +80,7 @@ class Walk:
             next(process.steps, None)
         elif process in mesh.invited:
             mesh.invited.remove(process)
-            if records.may_promise(process.agreement.status.record, mesh.proposal.number):
+            if safety.may_promise(process.agreement.status.record, mesh.proposal.number):
                 process.mesh, process.steps = mesh, self._take_part(process, mesh)
                 process.agreement.accept(process.life, mesh.proposal)
                 self.store_promise(process.keeper, mesh.proposal.number)
@@ -106,7 +106,7 @@ class Walk:
         is_voter, known = agreement.status.address in self.listed, agreement.status.began
         offer = Offer(keeper.record, is_voter, next(self._serial), known, agreement.recovered)
         offers, states = zip(*(yield from gather((offer, keeper.state))), strict=True)
-        verdict = records.judge(offers, mesh.proposal.number, len(self.listed), self.durable)
+        verdict = safety.judge(offers, mesh.proposal.number, len(self.listed), self.durable)
         if verdict is None:
             return
         generation, state = (verdict.record.team, mesh.proposal.number), states[verdict.source]

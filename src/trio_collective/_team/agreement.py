@@ -7,7 +7,7 @@ own status from those, and from the time.
 A voter that reaches enough members for a generation says that it is able, and everyone follows the
 oldest able voter that it hears. That leader proposes members and a number, once they all wait and
 follow it, and withdraws the proposal if one of them goes. Two leaders may propose at once. That
-only wastes a number, since safety rests on the rules in `records`, and not on anything here.
+only wastes a number, since safety rests on the rules in `safety`, and not on anything here.
 
 A slow member of the last generation is waited for, because slow is not dead. A newcomer is not:
 one that holds up a proposal is put off for a while, and for longer each time.
@@ -24,7 +24,6 @@ from .messages import (
     FINISHED,
     GONE,
     INSIDE,
-    MAX_CONTACTS,
     OUTSIDE,
     STOPPED,
     WAITING,
@@ -33,18 +32,14 @@ from .messages import (
     Status,
     address_of,
 )
-from .records import Record, Verdict, may_promise
+from .newcomers import Suspects
+from .safety import Record, Verdict, may_promise
 
 #: Seconds for which a team in memory waits before it goes on without a majority. Members with no
 #: vote may hold the state, and they dial a restarted voter again within half a second.
 GATHERING_TIME: Final = 0.7
-#: Seconds that a newcomer has to take up a proposal, and then to take the state. Both double with
-#: each failure, so that a large state gets through in the end.
-ANSWERING_TIME: Final = 2.0
-JOINING_TIME: Final = 30.0
 #: Seconds for which a status that nobody waits for is held back, to go with the next.
 UNHURRIED: Final = 0.25
-_LONGEST_PUT_OFF: Final = 240.0
 
 
 def delay_for(known: Status, status: Status, listener: Life) -> float:
@@ -67,14 +62,6 @@ def delay_for(known: Status, status: Status, listener: Life) -> float:
 def _news(one: Status) -> object:
     ending = one.ending and (one.ending, one.entering)
     return one.able, one.is_willing, one.phase == GONE, one.record.team, one.blamed, ending
-
-
-@attrs.frozen
-class _Suspect:
-    """A newcomer that was in a proposal which never began."""
-
-    failures: int = 0
-    put_off_until: float = -math.inf
 
 
 class Agreement:
@@ -107,10 +94,10 @@ class Agreement:
         #: The addresses that have said that the team ends.
         self._ending_at: set[str] = set()
         #: Those that have taken the blame for the last mesh. They may have gone since.
-        self._blamed: set[Life] = set()
-        #: The members of this leader's proposal that it could do without, and that are new.
-        self._newcomers: list[Life] = []
-        self._suspects: dict[str, _Suspect] = {}
+        self.blamed: set[Life] = set()
+        #: The addresses in this leader's proposal that are new, and that it could do without.
+        self._newcomers: list[str] = []
+        self._suspects = Suspects()
 
     # What has happened
 
@@ -129,7 +116,7 @@ class Agreement:
             self._ending_at.add(other.address)
             self.update(ending=STOPPED if self.status.ending == STOPPED else other.ending)
         if other.blamed and other.blamed == self.status.record.promised:
-            self._blamed.add(other.life)
+            self.blamed.add(other.life)
 
     def lose(self, life: Life) -> None:
         self.heard.pop(life, None)
@@ -150,7 +137,7 @@ class Agreement:
     def accept(self, proposer: Life, proposal: Proposal) -> None:
         """Take up an invitation. The promise must be stored before this member connects."""
         self.accepted, self.has_formed = proposal, False
-        self._blamed.clear()
+        self.blamed.clear()
         record = attrs.evolve(self.status.record, promised=proposal.number)
         self.update(phase=INSIDE, record=record, proposer=proposer, finished=False)
 
@@ -168,7 +155,7 @@ class Agreement:
         record = attrs.evolve(self.status.record, established=True)
         self.update(record=record, began=self.accepted.number)
         for life in self.members:
-            self._suspects.pop(address_of(life), None)
+            self._suspects.clear(address_of(life))
 
     def come_out(self, record: Record, *, finished: bool) -> None:
         """Note that this member has left its mesh for good."""
@@ -192,9 +179,8 @@ class Agreement:
         able = [one for one in self.everyone() if one.able and one.reaches(self.status)]
         self.update(leader=min(able, key=self._precedence).life if able else "")
 
-        if self.status.proposal is not None and not self._stands(self.status.proposal):
-            self._withdraw(self.status.proposal)
-            return self.step(now)
+        if self.status.proposal is not None:
+            self._review(self.status.proposal)
         me = self.status
         is_free = me.leader == self.life and me.proposal is None and me.phase == WAITING
         if self._has_gathered(needed) and is_free:
@@ -204,7 +190,9 @@ class Agreement:
     def invitation(self) -> tuple[Life, Proposal] | None:
         """A proposal that this member may take up, and who made it."""
         me = self.status
-        for one in self.everyone() if me.is_willing and not self.is_foreign() else ():
+        if not me.is_willing or self.is_foreign():
+            return None
+        for one in self.everyone():
             proposal = one.proposal
             is_named = proposal is not None and proposal.ports.get(self.life) == me.port
             if proposal and is_named and may_promise(me.record, proposal.number):
@@ -220,7 +208,7 @@ class Agreement:
         me, accepted = self.status, self.accepted
         if accepted is None or (self.has_formed and me.proposer != self.life):
             return False
-        proposer = self._status_of(me.proposer)
+        proposer = me if me.proposer == self.life else self.heard.get(me.proposer)
         if proposer is None or proposer.proposal != accepted:
             return True
         return not self.has_formed and not me.hears.issuperset(accepted.members)
@@ -248,17 +236,11 @@ class Agreement:
     def is_awaiting_members(self) -> bool:
         return self._is_member(self.status) and bool(self.busy_members())
 
-    def is_blamed_alone(self, younger: Sequence[Life]) -> bool | None:
-        """Whether none of these has taken the blame for the last mesh, or None if one still may.
-
-        Members can see different causes of one failure, and each would otherwise end for its own.
-        """
-        number = self.status.blamed
-        if not self._blamed.isdisjoint(younger):
-            return False
-        heard = [self.heard[life] for life in younger if life in self.heard]
-        are_out = all((one.record.promised, one.phase != INSIDE) > (number, False) for one in heard)
-        return are_out or None
+    def has_left_my_mesh(self, life: Life) -> bool:
+        one, number = self.heard.get(life), self.status.record.promised
+        if one is None or one.record.promised > number:
+            return True
+        return one.record.promised == number and one.phase != INSIDE
 
     def companions(self) -> list[Status]:
         """Those that are heard, and that an ending of this member's team concerns."""
@@ -288,7 +270,9 @@ class Agreement:
         """Leave out those that are put off, and try the other suspects one at a time."""
         # One that has not heard of the latest generation may be frozen.
         suspects = [s for s in others if s.address in self._suspects and s.newest >= self._latest]
-        due = [one for one in suspects if self._has_passed(self._suspect(one.life).put_off_until)]
+        due = [
+            one for one in suspects if self._has_passed(self._suspects.put_off_until(one.address))
+        ]
         return [one for one in others if one.address not in self._suspects] + due[:1]
 
     def _would_admit(self, others: list[Status]) -> bool:
@@ -318,49 +302,50 @@ class Agreement:
         lives = {one.life for one in needed}
         more = choose_more(needed, self._less_suspects([o for o in others if o.life not in lives]))
         chosen = sorted([self.status, *needed[1:], *more], key=self._age)
-        if not all(one.phase == WAITING and one.leader == self.life for one in chosen):
+        if not all(map(self._is_ready, chosen)):
             return
         if self.members == {one.life for one in chosen} and all(one.finished for one in chosen):
             self.update(ending=self.status.ending or FINISHED)
         if self.status.ending and not any(one.entering for one in chosen):
             return
-        self._newcomers = [one.life for one in more if not self._is_member(one)]
+        self._newcomers = [one.address for one in more if not self._is_member(one)]
         self._proposed_at = self._now
         number = 1 + max(one.record.promised for one in chosen)
         self.update(proposal=Proposal(number, {one.life: one.port for one in chosen}))
 
-    def _stands(self, proposal: Proposal) -> bool:
-        """Whether this member's own proposal may still begin, or is running."""
-        if self.accepted == proposal and self.status.began >= proposal.number:
-            return True
-        has_formed, limit = self.accepted == proposal and self.has_formed, JOINING_TIME
-        for life, port in () if has_formed else proposal.ports.items():
-            one = self._status_of(life)
-            if one is None or not one.is_willing or one.port != port:
-                return False
-            if not may_promise(one.record, proposal.number):
-                accepted = (one.phase, one.record.promised, one.proposer)
-                if accepted != (INSIDE, proposal.number, self.life):
-                    return False
-            elif life in self._newcomers:
-                limit = ANSWERING_TIME if one.phase == WAITING else 0
-        failures = max((self._suspect(life).failures for life in self._newcomers), default=None)
-        return failures is None or not self._has_passed(self._proposed_at + limit * 2**failures)
+    def _is_ready(self, one: Status) -> bool:
+        # A member's status from before the last generation says that it waits, too.
+        is_stale = one.life in self.members and one.record.promised < self.status.began
+        return one.phase == WAITING and one.leader == self.life and not is_stale
 
-    def _withdraw(self, proposal: Proposal) -> None:
-        self.update(proposal=None)
-        wasted = self._now - self._proposed_at
-        for life in self._newcomers if self.status.began < proposal.number else ():
-            # Of several newcomers, none is known to be at fault. A quick first failure is often
-            # another member's, and so costs next to nothing.
-            failures = min(self._suspect(life).failures + (len(self._newcomers) == 1), 8)
-            pause = min((wasted + 0.1 * (failures > 1)) * 2**failures, _LONGEST_PUT_OFF)
-            self._suspects[address_of(life)] = _Suspect(failures, self._now + pause)
-        while len(self._suspects) > MAX_CONTACTS:
-            del self._suspects[next(iter(self._suspects))]
+    def _review(self, proposal: Proposal) -> None:
+        """Withdraw this member's own proposal if it is over, or is held up by a newcomer."""
+        if self.status.began >= proposal.number:
+            return self.update(proposal=proposal if self.accepted == proposal else None)
+        is_lost = timed_out = False
+        unanswered = []
+        # Once the mesh has formed, it notices by itself if a member goes.
+        if not (self.accepted == proposal and self.has_formed):
+            members = [one for one in self.everyone() if self._may_take_part(one, proposal)]
+            new = [one for one in members if one.address in self._newcomers]
+            unanswered = [one for one in new if one.phase != INSIDE]
+            is_away = any(one.phase == OUTSIDE for one in unanswered)
+            is_lost = is_away or len(members) < len(proposal.ports)
+        if self._newcomers and not is_lost:
+            allowed = self._suspects.time_allowed(self._newcomers, have_answered=not unanswered)
+            timed_out = self._has_passed(self._proposed_at + allowed)
+        if is_lost or timed_out:
+            wasted = self._now - self._proposed_at
+            self._suspects.add(self._newcomers, self._now, wasted, timed_out=timed_out)
+            self.update(proposal=None)
 
-    def _suspect(self, life: Life) -> _Suspect:
-        return self._suspects.get(address_of(life)) or _Suspect()
+    def _may_take_part(self, one: Status, proposal: Proposal) -> bool:
+        """Whether it is inside this member's proposal, or can still take it up."""
+        if not one.is_willing or proposal.ports.get(one.life) != one.port:
+            return False
+        is_inside = one.phase == INSIDE and one.proposer == self.life
+        has_accepted = is_inside and one.record.promised == proposal.number
+        return has_accepted or may_promise(one.record, proposal.number)
 
     def _has_passed(self, moment: float) -> bool:
         if self._now < moment:
@@ -368,9 +353,6 @@ class Agreement:
         return self._now >= moment
 
     # Reading statuses
-
-    def _status_of(self, life: Life) -> Status | None:
-        return self.status if life == self.life else self.heard.get(life)
 
     def _is_behind(self, one: Status) -> bool:
         """Whether it missed the latest generation. Its status may be from just before that."""
@@ -393,5 +375,6 @@ class Agreement:
 
     def _preference(self, one: Status) -> tuple[object, ...]:
         """Says who is kept, of two that do not reach each other."""
-        put_off, has_no_vote = self._suspect(one.life).put_off_until, one.address not in self.listed
+        put_off = self._suspects.put_off_until(one.address)
+        has_no_vote = one.address not in self.listed
         return not self._is_member(one), put_off, has_no_vote, -len(one.reach), self._age(one)

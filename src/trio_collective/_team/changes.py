@@ -19,15 +19,29 @@ from .._core import (
 )
 from .._text import printable
 from .messages import Life, Proposal, Roster, address_of
-from .records import Verdict
+from .safety import Verdict
 
 logger: Final = logging.getLogger("trio_collective")
 
 LEFT: Final = "it left"
 
 
-def describe_loss(cause: CollectiveError, settings: Settings) -> str | None:
-    """How a member was lost, or None if the cause is a bug that a new mesh would not mend."""
+def rank_to_end(cause: CollectiveError) -> int | None:
+    """Who ends for this cause, or None if it is a loss that a new mesh will mend.
+
+    Of those involved in a bug it is the youngest, which is the likeliest to run new code.
+    """
+    match cause:
+        case PeerFailed():
+            return None if cause.type_name == "Cancelled" else cause.rank
+        case PeerClosed(call=None) | TransportError() | Abandoned():
+            return None
+        case ConnectTimeout() | HandshakeError():
+            return None
+    return max((*cause.culprits, getattr(cause, "observer", None) or 0))
+
+
+def describe_departure(cause: CollectiveError, settings: Settings) -> str:
     match cause:
         case PeerFailed(type_name=name):
             return f"its block ended with {name}"
@@ -38,17 +52,9 @@ def describe_loss(cause: CollectiveError, settings: Settings) -> str | None:
             )
         case PeerClosed(call=None):
             return "its connection closed"
-        case TransportError() | ConnectTimeout() | HandshakeError():
+        case TransportError():
             return "its connection failed"
-        case Abandoned():
-            return "it abandoned a call"
-    return None
-
-
-def youngest_involved(cause: CollectiveError) -> int:
-    """The rank that ends for a bug. The youngest is the likeliest to run new code."""
-    observer: int | None = getattr(cause, "observer", None)
-    return max((*cause.culprits, observer or 0))
+    return f"the mesh failed with {type(cause).__name__}"
 
 
 @attrs.frozen

@@ -1,6 +1,6 @@
 """Whom a leader puts in a generation.
 
-This is policy, and has no I/O. A bad choice costs time and never safety, since `records.judge`
+This is policy, and has no I/O. A bad choice costs time and never safety, since `safety.judge`
 has the last word inside the mesh. For the sake of progress, the members of a generation must all
 reach each other. Whom a failed mesh blamed plays no part, because the two ends of a cut link blame
 each other.
@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Final
 
 from .messages import MAX_MEMBERS, Status
-from .records import majority_team, may_begin
+from .safety import majority_team, may_begin
 
 #: Sets of voters that are tried. That is all there are, for up to 13 voters.
 _MOST_TRIES: Final = 1000

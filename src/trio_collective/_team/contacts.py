@@ -59,6 +59,7 @@ class _Contact:
 class _Listener:
     """A member that hears this one."""
 
+    life: Life
     scope: trio.CancelScope
     #: The last status that was given to its connection, and the last that was written in full.
     knows: Status | None = None
@@ -88,7 +89,7 @@ class Contacts:
         self._logged: set[str] = set()
         self._status = agreement.status
         self._encoded: bytes | None = None
-        self._listeners: dict[Life, _Listener] = {}
+        self._listeners: list[_Listener] = []
         self._flushing = trio.lowlevel.ParkingLot()
         self._contacts: dict[str, _Contact] = {}
         self._nursery: trio.Nursery
@@ -104,15 +105,16 @@ class Contacts:
         if self._status is self._agreement.status:
             return
         self._status, self._encoded, now = self._agreement.status, None, trio.current_time()
-        for life, listener in self._listeners.items():
+        for listener in self._listeners:
             if listener.knows is not None:
-                listener.next_message.ring_by(now + delay_for(listener.knows, self._status, life))
+                delay = delay_for(listener.knows, self._status, listener.life)
+                listener.next_message.ring_by(now + delay)
 
     async def flush(self) -> None:
         """Wait until the published status has been written to every listener."""
-        for listener in self._listeners.values():
+        for listener in self._listeners:
             listener.next_message.ring_by(-math.inf)
-        while any(listener.written is not self._status for listener in self._listeners.values()):
+        while any(listener.written is not self._status for listener in self._listeners):
             await self._flushing.park()
 
     def host_of(self, life: Life) -> str:
@@ -139,7 +141,7 @@ class Contacts:
     def _is_wanted(self, contact: _Contact) -> bool:
         return (
             contact.address in self._own.voters
-            or any(address_of(life) == contact.address for life in self._listeners)
+            or any(address_of(one.life) == contact.address for one in self._listeners)
             or any(contact.expected in one.hears for one in self._agreement.heard.values())
         )
 
@@ -157,8 +159,8 @@ class Contacts:
                 tries += 1
         del self._contacts[contact.address]
         # Take up any that called when there was no room.
-        for life in reversed(self._listeners):
-            self._expect(life, has_called=False)
+        for listener in reversed(self._listeners):
+            self._expect(listener.life, has_called=False)
 
     async def _dial(self, contact: _Contact, tries: int) -> bool:
         """Hear the member at this address until the connection ends. False if none answered."""
@@ -218,20 +220,17 @@ class Contacts:
     # Being heard
 
     async def _speak(self, talk: Conversation, other: Introduction) -> None:
-        listeners = self._listeners
-        if other.life in listeners or len(listeners) >= 2 * MAX_CONTACTS:
-            replaced = other.life if other.life in listeners else next(iter(listeners))
-            listeners.pop(replaced).scope.cancel()
+        # One life may have two connections, when some name leads it here by mistake.
+        for oldest in self._listeners[: 1 - 2 * MAX_CONTACTS]:
+            oldest.scope.cancel()
         async with trio.open_nursery() as nursery:
-            listener = listeners[other.life] = _Listener(nursery.cancel_scope)
+            self._listeners.append(listener := _Listener(other.life, nursery.cancel_scope))
             self._expect(other.life, has_called=True)
             nursery.start_soon(self._send_statuses, talk, listener, other)
             try:
-                with contextlib.suppress(HungUp, records.WireError):
-                    await talk.wait_for_hang_up()
+                await talk.wait_for_hang_up()
             finally:
-                if listeners.get(other.life) is listener:
-                    del listeners[other.life]
+                self._listeners.remove(listener)
                 self._flushing.unpark_all()
                 nursery.cancel_scope.cancel()
                 # Only this ends a write under TLS to a listener that has stopped reading.

@@ -40,7 +40,7 @@ def _what_is_needed(agreement: Agreement, counted: int, team: int) -> str:
     if not team:
         return "a new team needs every voter" if counted < listed else ""
     if 2 * counted > listed:
-        return ""
+        return "a member must reach all the others, and is put off for a while if it fails to join"
     return f"a generation needs {listed // 2 + 1} of the {listed} voters to remember the team; " + (
         "if their directories are gone for good, stop every member, run `trio-collective recover` "
         "on the newest directory, and start the rest empty"

@@ -1,4 +1,4 @@
-"""The first calls in a generation's mesh, which are steps 3 and 4 of the protocol in `records`."""
+"""The first calls in a generation's mesh, which are steps 3 and 4 of the protocol in `safety`."""
 
 import secrets
 import time
@@ -10,7 +10,7 @@ from .._core import Mesh, records
 from .agreement import Agreement
 from .changes import Change
 from .messages import Life, Proposal, Roster, read_offer, read_roster
-from .records import Keeper, Offer, judge
+from .safety import Keeper, Offer, judge
 
 #: A group of its own, so that the user's calls are numbered as in any other mesh.
 _GROUP: Final = "the team's hand-over"
@@ -38,7 +38,7 @@ class HandOver:
         said = await everyone.all_gather(records.dumps(own) + b"\n" + records.dumps(self._roster))
         try:
             offers = [read_offer(body.partition(b"\n")[0]) for body in said]
-            verdict = judge(offers, proposal.number, len(agreement.listed), keeper.durable)
+            verdict = judge(offers, proposal.number, len(agreement.listed), agreement.durable)
             if verdict is None:
                 return None
             roster = read_roster(said[verdict.witness].partition(b"\n")[2])

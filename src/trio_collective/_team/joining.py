@@ -21,7 +21,7 @@ from .._core import (
 )
 from .member import Member
 from .messages import MAX_MEMBERS, VERSION, Introduction
-from .records import Keeper
+from .safety import Keeper
 
 #: Seconds after which a frozen member of a plain team is dropped. It is long, as a body may block.
 FROZEN_AFTER: Final = 300.0
@@ -44,11 +44,12 @@ async def open_member(
     """Like `join_team`, with any keeper.
 
     `open_keeper` is given the address, the voters and the settings, once they are checked and
-    complete. `durable` says which kind of keeper it opens, and `caller` is for error messages.
+    complete. `durable` says whether that keeper outlasts the process. `caller` is for errors.
     """
     own = Address.parse(address, "address")
     listed, name = _parse_voters(voters), as_name(name, "name")
-    limits = as_seconds(timeout, "timeout"), as_seconds(give_up_after, "give_up_after")
+    timeout = as_seconds(timeout, "timeout")
+    give_up_after = as_seconds(give_up_after, "give_up_after")
     settings = Settings() if settings is None else settings
     is_usable = isinstance(settings, Settings) and settings.wire is Wire.NATIVE
     if is_usable and math.isinf(settings.unresponsive):
@@ -63,7 +64,7 @@ async def open_member(
             open_keeper(str(own), listed, endpoint.settings) as keeper,
             open_block_nursery() as nursery,
         ):
-            member, normally = Member(introduction, endpoint, keeper, limits), False
+            member, normally = Member(introduction, endpoint, keeper, timeout, give_up_after), False
             # Like a mesh's tasks, these outlive a cancelled block, to say its last words.
             background = trio.CancelScope(shield=True)
             nursery.start_soon(member.presence.run, background, name="team")

@@ -1,7 +1,7 @@
 """One member's loop: it waits for a proposal, opens that mesh, and runs the user's body in it.
 
 A member waits only in the user's task. So by the time that it makes a promise, it has left its
-last mesh for good, as the protocol in `records` demands.
+last mesh for good, as the protocol in `safety` demands.
 """
 
 import contextlib
@@ -21,7 +21,6 @@ from .._core import (
     Endpoint,
     Listener,
     Mesh,
-    PeerFailed,
     causes,
     on_stop_request,
     protected_context,
@@ -29,12 +28,12 @@ from .._core import (
 )
 from .._text import printable
 from .agreement import Agreement
-from .changes import LEFT, Change, describe_loss, logger, youngest_involved
+from .changes import LEFT, Change, describe_departure, logger, rank_to_end
 from .generation import Generation
 from .handover import HandOver
 from .messages import GONE, STOPPED, Introduction, Life, Proposal, address_of
 from .presence import Presence
-from .records import Keeper
+from .safety import Keeper
 
 #: A mesh has `liveness` in which to form, within these bounds.
 _FORMING_TIME: Final = (5.0, 30.0)
@@ -53,12 +52,19 @@ class Member:
     """What a team and a replica are built on. Iterating over it gives the generations."""
 
     def __init__(
-        self, own: Introduction, endpoint: Endpoint, keeper: Keeper, limits: tuple[float, float]
+        self,
+        own: Introduction,
+        endpoint: Endpoint,
+        keeper: Keeper,
+        timeout: float,
+        give_up_after: float,
     ) -> None:
-        """`limits` has the seconds for a wait for the first generation, and for any later one."""
         self.life, self.settings, self.keeper = own.life, endpoint.settings, keeper
-        self._endpoint, self._limits = endpoint, limits
-        self._agreement = Agreement(own.life, own.voters, keeper.record, durable=keeper.durable)
+        self._address = address_of(own.life)
+        self._endpoint, self._give_up_after = endpoint, give_up_after
+        #: Seconds for the next wait for a generation.
+        self._wait_limit = timeout
+        self._agreement = Agreement(own.life, own.voters, keeper.record, durable=own.durable)
         self.presence = Presence(own, endpoint, self._agreement, self._reacted)
         self._hand_over = HandOver(self._agreement, keeper)
         self._token, self._observer = trio.lowlevel.current_trio_token(), team_observer.get()
@@ -68,8 +74,9 @@ class Member:
         #: Around a proposal's mesh until its generation begins, and cancelled if it cannot.
         self._trying: trio.CancelScope | None = None
         #: While a body runs: its mesh, and what asks that mesh's ranks to stop.
-        self._running: tuple[Mesh, Callable[[], None]] | None = None
-        self._has_begun = self._block_has_ended = False
+        self._mesh: Mesh | None = None
+        self._stop_mesh: Callable[[], None] | None = None
+        self._block_has_ended = False
         self._is_ready = True
         self._backoff, self._pause_until = 0.0, -math.inf
 
@@ -81,7 +88,7 @@ class Member:
 
     @property
     def in_generation(self) -> bool:
-        return self._running is not None
+        return self._mesh is not None
 
     def request_stop(self) -> None:
         self.presence.asked_to_stop = True
@@ -95,8 +102,8 @@ class Member:
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self.presence.react_within, 0, idempotent=True)
         # At once, so that the very next tick ends, as in any mesh.
-        if (running := self._running) is not None:
-            running[1]()
+        if (stop_mesh := self._stop_mesh) is not None:
+            stop_mesh()
 
     # From any task
 
@@ -119,7 +126,7 @@ class Member:
     @property
     def settled(self) -> bool:
         """Whether a body runs, in a mesh that has not failed and has no change pending."""
-        mesh = self._running and self._running[0]
+        mesh = self._mesh
         return bool(self._is_ready and mesh and mesh.failure is None and not mesh.stop_requested)
 
     def set_ready(self, is_ready: bool) -> None:
@@ -150,8 +157,8 @@ class Member:
         is_too_late = trio.current_time() >= self.presence.gives_up_at
         if self._trying is not None and (is_too_late or agreement.should_give_up()):
             self._trying.cancel()
-        if self._running and (self.presence.asked_to_leave or agreement.wants_change):
-            self._running[1]()
+        if self._stop_mesh and (self.presence.asked_to_leave or agreement.wants_change):
+            self._stop_mesh()
         if self._observer is not None:
             self._observer(self)
 
@@ -176,7 +183,7 @@ class Member:
 
     async def _has_next(self) -> bool:
         self._agreement.update(entering=False)
-        self.presence.start_waiting(self._limits[self._has_begun])
+        self.presence.start_waiting(self._wait_limit)
         try:
             while not self.closed and (invitation := await self._invitation()) is not None:
                 if not self.presence.asked_to_leave:
@@ -205,7 +212,7 @@ class Member:
     async def _generation(self) -> AsyncIterator[tuple[Mesh, Change]]:
         """Try one proposal after another, until a generation begins."""
         self._check_open()
-        self.presence.start_waiting(self._limits[self._has_begun])
+        self.presence.start_waiting(self._wait_limit)
         try:
             began = None
             while began is None:
@@ -221,12 +228,11 @@ class Member:
 
     def _begin(self, mesh: Mesh, change: Change) -> None:
         change.log(self.life)
-        if change.founded and self.keeper.durable and not self.keeper.record.position:
-            logger.info(
-                "%s: no voter had any state, so the team starts anew", address_of(self.life)
-            )
+        if change.founded and self._agreement.durable and not self.keeper.record.position:
+            logger.info("%s: no voter had any state, so the team starts anew", self._address)
         # The mesh's own stop now means any planned change, so the user's request must say more.
-        self._running, self._has_begun = (mesh, on_stop_request(mesh, self.request_stop)), True
+        self._mesh, self._stop_mesh = mesh, on_stop_request(mesh, self.request_stop)
+        self._wait_limit = self._give_up_after
         self._agreement.update(entering=False)
         self.presence.last_trouble = ""
         self.presence.stop_waiting()
@@ -254,10 +260,15 @@ class Member:
                 ended_well = change is not None
         except BaseException as error:
             found = causes((mesh.failure if mesh else error) or Exception())
-            if not _is_made_of(error, found) or await self._must_end(found, proposal, rank):
+            self._trying = self._mesh = self._stop_mesh = None
+            if not _is_made_of(error, found):
+                raise
+            for cause in found:
+                self._note_failure(cause, proposal, began=change is not None)
+            if rank in map(rank_to_end, found) and await self._is_youngest_to_blame(proposal, rank):
                 raise
         finally:
-            self._trying = self._running = None
+            self._trying = self._mesh = self._stop_mesh = None
             self._close_listener()
             self._pace(ended_well, trio.current_time() - began_at)
             finished = ended_well and mesh is not None and not mesh.stop_requested
@@ -276,39 +287,32 @@ class Member:
         identity = hashlib.sha256(records.dumps(proposal)).hexdigest()[:32]
         return self._endpoint.open_mesh(rank, self._listener, addresses, timeout, identity)
 
-    async def _must_end(self, found: list[CollectiveError], proposal: Proposal, rank: int) -> bool:
-        """Take note of why a mesh failed, and say whether this member is to end for it."""
-        began, self._running, is_blamed = self.in_generation, None, False
-        for cause in found:
-            loss, culprit = describe_loss(cause, self.settings), getattr(cause, "rank", None)
-            has_raised = isinstance(cause, PeerFailed) and cause.type_name != "Cancelled"
-            if has_raised and culprit == rank:
-                return True
-            if loss is None:
-                culprit = youngest_involved(cause)
-                is_blamed |= culprit == rank
-            if not began:
-                trouble = f"the mesh of generation {proposal.number} did not form: {cause}"
-                self.presence.last_trouble = printable(trouble, keep_newlines=True)
-            if culprit is not None and culprit != rank and culprit < len(proposal.members):
-                life = proposal.members[culprit]
-                if began:
-                    reason = loss or f"it was ended by a {type(cause).__name__}"
-                    self._hand_over.note_departure(life, reason)
-                if has_raised or loss is None:
-                    here, there = address_of(self.life), address_of(life)
-                    logger.warning("%s goes on without %s, since %s", here, there, cause)
-        return is_blamed and await self._is_blamed_alone(proposal, rank)
+    def _note_failure(self, cause: CollectiveError, proposal: Proposal, *, began: bool) -> None:
+        """Keep why a mesh failed, for later reports, and log another member's error at once."""
+        ending = rank_to_end(cause)
+        culprit = getattr(cause, "rank", None) if ending is None else ending
+        if not began:
+            trouble = f"the mesh of generation {proposal.number} did not form: {cause}"
+            self.presence.last_trouble = printable(trouble, keep_newlines=True)
+        if culprit is None or culprit not in range(len(proposal.members)):
+            return
+        life = proposal.members[culprit]
+        if began:
+            self._hand_over.note_departure(life, describe_departure(cause, self.settings))
+        if ending is not None and life != self.life:
+            logger.warning(
+                "%s goes on without %s, since %s", self._address, address_of(life), cause
+            )
 
-    async def _is_blamed_alone(self, proposal: Proposal, rank: int) -> bool:
+    async def _is_youngest_to_blame(self, proposal: Proposal, rank: int) -> bool:
+        """Members can see different causes of one bug, and must not each end for their own."""
         agreement, younger = self._agreement, proposal.members[rank + 1 :]
-        self._trying = None
         agreement.update(blamed=proposal.number)
         self.presence.react()
         with trio.CancelScope(deadline=trio.current_time() + _BLAMING_TIME, shield=True):
             await self.presence.contacts.flush()
-            await self.presence.wait_until(lambda: agreement.is_blamed_alone(younger) is not None)
-        return agreement.is_blamed_alone(younger) is not False
+            await self.presence.wait_until(lambda: all(map(agreement.has_left_my_mesh, younger)))
+        return agreement.blamed.isdisjoint(younger)
 
     def _pace(self, ended_well: bool, seconds: float) -> None:
         """The first failure is answered at once. Each that soon follows doubles the pause."""

@@ -7,7 +7,7 @@ from typing import Final
 import attrs
 
 from .._core import Address, records
-from .records import Offer, Record
+from .safety import Offer, Record
 
 VERSION: Final = 2
 MAX_MEMBERS: Final = 64

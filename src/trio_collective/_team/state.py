@@ -9,7 +9,7 @@ import attrs
 import trio
 
 from .._core import CollectiveErrorGroup, DecodeError, Group, Settings, encode_value
-from .records import Record
+from .safety import Record
 
 #: The length and the digest of a member's copy.
 _STAMP: Final = struct.Struct("<Q32s")
@@ -17,8 +17,6 @@ _STAMP: Final = struct.Struct("<Q32s")
 
 class SavedState:
     """A `Keeper`, whose position counts the saves."""
-
-    durable = False
 
     def __init__(self, initial: object, settings: Settings) -> None:
         self._settings = settings

@@ -53,6 +53,7 @@ class Team:
 
         It is encoded at once, with the settings' codec. The newest save is the one from the latest
         generation, then that of the member with the most saves in it, then that of the lowest rank.
+        It is not decoded until the next generation, and ends any member that then cannot decode it.
 
         Raises:
             RuntimeError: Outside a generation's block.

@@ -16,7 +16,9 @@ A generation begins in four steps:
    has everything that all the members of an earlier generation had.
 4. Every member stores the source's state together with the new number, and passes a barrier.
 
-This module has no I/O. A `Keeper` stores the record, in memory or on disk.
+This module has no I/O. A `Keeper` stores the record, in memory or on disk. A team in memory that
+has no such majority goes on from the newest copy, once every voter is present. A *durable* team,
+whose records are on disk, never does, and turns away a member that is established in another team.
 """
 
 from collections.abc import Sequence
@@ -59,14 +61,6 @@ class Keeper(Protocol):
     must be settled by the time that the call ends. Any other error that is not the mesh's own
     failure ends this member alone.
     """
-
-    @property
-    def durable(self) -> bool:
-        """Whether the record outlasts the process.
-
-        A durable team never goes on without a majority, is founded only if no member is
-        established, and turns away a member that is established in another team.
-        """
 
     @property
     def record(self) -> Record:
