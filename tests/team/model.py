@@ -425,9 +425,17 @@ class Model:
                     self._in_mesh(process, then)
 
     def _establish(self, process):
-        keeper, mesh = process.keeper, process.mesh
-        record = attrs.evolve(keeper.record, established=True)
-        self.write(process, record, keeper.state, lambda: self._barrier(mesh, self._begin))
+        mesh, is_voter = process.mesh, process.address in self.story.listed
+        self._mark(process, is_voter, lambda: self._barrier(mesh, self._establish_the_rest))
+
+    def _establish_the_rest(self, process):
+        self._mark(process, process.address not in self.story.listed, lambda: self._begin(process))
+
+    def _mark(self, process, is_its_turn, then):
+        if not is_its_turn:
+            return then()
+        record = attrs.evolve(process.keeper.record, established=True)
+        self.write(process, record, process.keeper.state, then)
 
     def _begin(self, process):
         mesh, agreement = process.mesh, process.agreement

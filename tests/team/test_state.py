@@ -6,6 +6,7 @@ import pytest
 import trio
 
 from trio_collective import DecodeError, Pickle, Settings
+from trio_collective._team.state import SavedState
 
 from .support import idle, only_cause, open_crew
 
@@ -147,3 +148,22 @@ async def test_the_users_calls_are_numbered_as_in_any_mesh(autojump_clock):
     async with open_crew(2) as crew:
         crew.start(0, 1, body=body)
         assert [outcome.value for outcome in await crew.cluster.outcomes()] == [1, 1]
+
+
+async def test_at_a_founding_the_voters_are_established_before_any_other(
+    autojump_clock, monkeypatch
+):
+    order, store = [], SavedState.store
+
+    async def store_slowly(keeper, record):
+        [host] = [host for host, team in crew.teams.items() if team._saved is keeper]
+        await trio.sleep(0.1 if host < 2 else 0)
+        order.extend([host] * record.established)
+        await store(keeper, record)
+
+    monkeypatch.setattr(SavedState, "store", store_slowly)
+    async with open_crew(2, 1) as crew:
+        crew.start(0, 1, 2, body=idle)
+        assert (await crew.together(0, 1, 2)).number == 1
+        await crew.stop(0)
+    assert order[2:] == [2]

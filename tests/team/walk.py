@@ -116,8 +116,9 @@ class Walk:
         yield from self.store_state(keeper, verdict.record, state)
         yield from gather()
         if not verdict.record.established:
-            keeper.record = attrs.evolve(keeper.record, established=True)
+            keeper.record = attrs.evolve(keeper.record, established=is_voter)
             yield from gather()
+            keeper.record = attrs.evolve(keeper.record, established=True)
         agreement.begin()
         self.oracle.began(generation, mesh.proposal.members, state, verdict.recovered)
         for step in itertools.count():

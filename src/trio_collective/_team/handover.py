@@ -53,8 +53,14 @@ class HandOver:
             self.note_departure(life, reason)
         await everyone.barrier()
         if not verdict.record.established:
-            await keeper.store(attrs.evolve(verdict.record, established=True))
+            # Voters go first. If only a member with no vote were established when the power failed,
+            # it would look like the last copy of a team whose voters have all lost theirs.
+            established = attrs.evolve(verdict.record, established=True)
+            if is_voter:
+                await keeper.store(established)
             await everyone.barrier()
+            if not is_voter:
+                await keeper.store(established)
 
         agreement.begin()
         self._roster = Roster(proposal.members)
