@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import trio
 
@@ -57,13 +59,19 @@ async def test_a_test_whose_team_can_never_end_is_ended(fault):
     assert ("waits for a generation" in str(stuck.value)) == (fault != "none")
 
 
+async def sleep_in_a_task(seconds):
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(trio.sleep, seconds)
+
+
+@pytest.mark.parametrize("sleep", [trio.sleep, sleep_in_a_task])
 @pytest.mark.trio(run=simulated([0]))
-async def test_a_waiting_team_is_left_alone_while_the_test_sleeps():
+async def test_a_waiting_team_is_left_alone_while_the_test_sleeps(sleep):
     async with open_cluster(3) as cluster:
         inside = start_team(cluster)
         await cluster.wait_connected()
         crash(cluster, 0, 1)
-        await trio.sleep(500)
+        await sleep(500)
         cluster.restart(0)
         cluster.restart(1)
         await cluster.wait_connected()
@@ -79,3 +87,28 @@ async def test_a_member_that_will_give_up_is_waited_for():
         crash(cluster, 0, 1)
         assert (await cluster.outcomes())[2].error is not None
         assert trio.current_time() > 500
+
+
+@pytest.mark.trio(run=simulated([0]))
+async def test_a_team_is_left_alone_while_a_thread_may_wake_the_test():
+    """The thread acts once the kit has had several chances to give up."""
+    token, done, checked = trio.lowlevel.current_trio_token(), trio.Event(), threading.Event()
+
+    class Watcher(trio.abc.Instrument):
+        def before_io_wait(self, timeout):
+            if trio.current_time() > 500:
+                checked.set()
+
+    def wake_the_test():
+        checked.wait(60)
+        token.run_sync_soon(done.set)
+
+    trio.lowlevel.add_instrument(Watcher())
+    async with open_cluster(3) as cluster:
+        start_team(cluster)
+        await cluster.wait_connected()
+        (thread := threading.Thread(target=wake_the_test)).start()
+        await done.wait()
+        thread.join()
+        crash(cluster, 0, 1, 2)
+    assert trio.current_time() > 500

@@ -16,15 +16,18 @@ import trio
 import trio.testing
 
 from .._core import hooks
-from ._tasks import code_of_waiting_for_idleness, some_task_awaits, waits_for_descriptor
+from ._tasks import (
+    code_of_waiting_for_idleness,
+    other_threads,
+    some_task_awaits,
+    waits_for_descriptor,
+)
 
 logger = logging.getLogger("trio_collective.testing")
 
 # A thread that was there before the block is most likely the test runner's, but may be the test's.
 _PATIENCE_WITH_OLDER_THREADS = 2.0
 _THREAD_POLL_INTERVAL = 0.1
-# Were trio to rename them, its idle workers would only be waited for, and named in the log.
-_IDLE_WORKER = "Trio thread "
 
 
 @attrs.define(eq=False)
@@ -110,12 +113,7 @@ class _Detector(trio.abc.Instrument):
 
     def _threads_may_help(self) -> bool:
         """Whether to wait on for threads that trio does not know of."""
-        threads = [
-            thread
-            for thread in threading.enumerate()
-            if thread not in (threading.current_thread(), self._alarm)
-            and not thread.name.startswith(_IDLE_WORKER)
-        ]
+        threads = [thread for thread in other_threads() if thread is not self._alarm]
         if not threads:
             return False
         if self._still_since is None:

@@ -36,6 +36,9 @@ class Timers:
     def pending(self) -> bool:
         return bool(self._heap)
 
+    def pending_after(self, when: float) -> bool:
+        return any(due > when and timer.callback is not None for due, _, timer in self._heap)
+
     def call_at(self, when: float, callback: Callable[[], None]) -> Timer:
         timer = Timer(callback)
         heapq.heappush(self._heap, (when, next(self._order), timer))

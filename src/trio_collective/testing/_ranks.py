@@ -17,7 +17,13 @@ from ._hooks import current_process
 from ._incarnation import Incarnation, leaves
 from ._network import FakeNetwork, attach
 from ._signals import rank_signals, signals_intercepted
-from ._tasks import awaited_by_users_code, waiting_lines, waits_for_descriptor, waits_for_thread
+from ._tasks import (
+    awaited_by_users_code,
+    other_threads,
+    waiting_lines,
+    waits_for_descriptor,
+    waits_for_thread,
+)
 from ._variables import own_variables
 
 #: Seconds within which a team that could go on has done so. Its longest retry takes a minute.
@@ -48,6 +54,7 @@ class RankSet:
         self._unended: dict[Incarnation, None] = {}
         self._last_logged = ""
         self._has_team = trio.Event()
+        self._older_threads = other_threads()
 
     def start(self, rank: int, main: Callable[[], Awaitable[object]]) -> None:
         number = self.latest[rank].number + 1 if rank in self.latest else 0
@@ -124,7 +131,8 @@ class RankSet:
         before = None
         while True:
             await hooks.RoutineTimer.sleep(_TEAMS_PATIENCE)
-            now = None if self._something_is_pending() else awaited_by_users_code()
+            with hooks.RoutineTimer.hidden():
+                now = None if self._something_is_pending() else awaited_by_users_code()
             if now is not None and now == before:
                 return self.watch.give_up()
             before = now
@@ -132,7 +140,9 @@ class RankSet:
     def _something_is_pending(self) -> bool:
         members = (member for incarnation in self._unended for member in incarnation.members)
         return (
-            self.fabric.medium.timers.pending
+            # Only the network's long timers count, since some redial is nearly always on its way.
+            self.fabric.medium.timers.pending_after(trio.current_time() + _TEAMS_PATIENCE / 10)
+            or any(thread not in self._older_threads for thread in other_threads())
             or any(member.gives_up_at < math.inf for member in members if not member.closed)
             or waits_for_descriptor(trio.lowlevel.current_statistics())
             or waits_for_thread()
@@ -152,6 +162,7 @@ class RankSet:
 
         incarnation.task = trio.lowlevel.current_task()
         hooks.identity.set(incarnation.place)
+        hooks.keep_open_every.set(math.inf)
         hooks.observer.set(observe_mesh)
         team_observer.set(observe_member)
         rank_signals.set(incarnation.signals)

@@ -4,6 +4,7 @@ import inspect
 import itertools
 import linecache
 import math
+import threading
 from collections import Counter
 from collections.abc import Container, Iterator
 from types import CodeType, FrameType
@@ -14,6 +15,12 @@ import trio.testing
 
 # A report shows the user's own line, and not the line in one of these packages below it.
 _LIBRARIES = frozenset({"trio", "trio_collective", "pytest_trio", "contextlib"})
+# These parts run tasks of their own, whose timers never stop.
+_BACKGROUND = tuple(
+    f"trio_collective.{name}" for name in ("_core", "_team", "_replica", "testing._medium")
+)
+# If trio renamed its idle worker threads, they would only be waited for, and named in the log.
+_IDLE_WORKER = "Trio thread "
 
 
 def unsupported_trio(action: str) -> RuntimeError:
@@ -37,6 +44,12 @@ def waits_for_thread() -> bool:
         return False
     waiting = [trio.to_thread.run_sync.__code__, trio.lowlevel.wait_task_rescheduled.__code__]
     return any(stack[i : i + 2] == waiting for stack in _stacks() for i in range(len(stack)))
+
+
+def other_threads() -> list[threading.Thread]:
+    """The threads that might wake a task, although trio does not know of them."""
+    others = (each for each in threading.enumerate() if each is not threading.current_thread())
+    return [thread for thread in others if not thread.name.startswith(_IDLE_WORKER)]
 
 
 def code_of_waiting_for_idleness() -> CodeType:
@@ -68,7 +81,11 @@ def waiting_lines(task: trio.lowlevel.Task, skip: Container[trio.lowlevel.Task] 
 
 
 def _is_users(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+    return _module_of(frame).partition(".")[0] not in _LIBRARIES
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
 
 
 def _stacks() -> Iterator[list[CodeType]]:
@@ -101,8 +118,10 @@ def awaited_by_users_code() -> set[FrameType] | None:
     for task in _walk_tasks(root):
         frames = [frame for frame, _ in task.iter_await_frames()]
         calls = [inner for outer, inner in itertools.pairwise(frames) if _is_users(outer)]
+        # A task may be the user's with none of their code on it, as in `start_soon(trio.sleep, 9)`.
+        is_ours = not calls and any(_module_of(frame).startswith(_BACKGROUND) for frame in frames)
         # trio tells only the current task of its deadline, so this takes a private name.
-        if calls and task._cancel_status.effective_deadline() < math.inf:
+        if not is_ours and task._cancel_status.effective_deadline() < math.inf:
             return None
         awaited.update(calls)
     return awaited

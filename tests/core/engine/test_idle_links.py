@@ -1,16 +1,18 @@
 """An idle TCP link is kept open through proxies, and that hides no stuck test."""
 
+import math
 import threading
-from unittest.mock import AsyncMock
 
 import pytest
 import trio
 
 from trio_collective import Listener, PeerClosed, Reduce, causes, open_mesh
-from trio_collective._core.engine.watchdog import Watchdog
+from trio_collective._core.engine.hooks import keep_open_every
 from trio_collective.testing import FakeNetwork, open_cluster, run_ranks
 
 HOUR = 3600
+#: The tests' kit turns these messages off, so each rank here turns them on again.
+REAL_INTERVAL = keep_open_every.get()
 
 
 async def proxy(client):
@@ -30,10 +32,11 @@ async def proxy(client):
         nursery.start_soon(pump, server, client)
 
 
-async def idle_behind_a_proxy(late_by=0):
+async def idle_behind_a_proxy(late_by=0, every=REAL_INTERVAL):
     """Return each rank's sum, or its causes. Rank 1 reaches rank 0 through the proxy."""
 
     async def rank_main(rank):
+        keep_open_every.set(every)
         listener = await Listener.bind(f"rank{rank}", 7000)
         await trio.sleep(1 + late_by * (rank == 2))
         addresses = ["rank3:7000" if rank == 1 else "rank0:7000", "rank1:7000", "rank2:7000"]
@@ -61,9 +64,16 @@ async def test_an_idle_mesh_outlasts_a_proxy_that_closes_quiet_connections(autoj
     assert await idle_behind_a_proxy(late_by) == [3, 3, 3]
 
 
-async def test_that_proxy_would_end_a_silent_mesh(autojump_clock, monkeypatch):
-    monkeypatch.setattr(Watchdog, "keep_links_open", AsyncMock())
-    assert await idle_behind_a_proxy() == [{PeerClosed}] * 3
+async def test_that_proxy_would_end_a_silent_mesh(autojump_clock):
+    assert await idle_behind_a_proxy(every=math.inf) == [{PeerClosed}] * 3
+
+
+async def test_on_the_fake_network_a_century_passes_at_once(autojump_clock):
+    async def body(mesh):
+        await trio.sleep(100 * 365 * 24 * HOUR)
+        return await mesh.world.all_reduce(1, Reduce.SUM)
+
+    assert await run_ranks(2, body) == [2, 2]
 
 
 async def test_a_test_that_can_never_finish_is_still_ended(autojump_clock):

@@ -10,7 +10,7 @@ import trio
 
 from .timers import RoutineTimer
 
-__all__ = ["Observed", "RoutineTimer", "identity", "observer", "whereabouts"]
+__all__ = ["Observed", "RoutineTimer", "identity", "keep_open_every", "observer", "whereabouts"]
 
 
 class Observed(Protocol):
@@ -37,6 +37,10 @@ observer: ContextVar[Callable[[Observed], None] | None] = ContextVar("observer",
 
 #: The host name and process id to go by. Real ones would differ between replays of a seed.
 identity: ContextVar[tuple[str, int] | None] = ContextVar("identity", default=None)
+
+#: Seconds between the messages that keep a link open. Proxies commonly allow a quiet connection a
+#: minute or more. The fake network has no need of them, and they would make virtual time costly.
+keep_open_every: ContextVar[float] = ContextVar("keep_open_every", default=55.0)
 
 
 def whereabouts() -> tuple[str, int]:

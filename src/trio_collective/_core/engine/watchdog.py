@@ -11,6 +11,7 @@ from ..errors import PeerLost
 from ..links.kernel import MIN_LIVENESS
 from ..wire.control import Ping
 from .call import Call
+from .hooks import keep_open_every
 from .peer import Peer
 from .session import Session, logger
 from .state import State
@@ -21,9 +22,6 @@ from .waits import Wait, Waits
 _REPORT_PATIENCE: Final = 1.0
 #: How many times a peer is checked within the time for which it may be silent.
 _CHECKS: Final = 8
-#: Seconds between the messages that keep a link open. Proxies commonly allow a quiet connection
-#: a minute or more, so this is a little under that.
-_KEEP_OPEN_EVERY: Final = 55.0
 
 
 class Watchdog:
@@ -101,7 +99,7 @@ class Watchdog:
         """
         state, peers = self._state, self._session.peers.values()
         while not state.entered.is_set() or any(map(_is_on_tcp, peers)):
-            await RoutineTimer.sleep(_KEEP_OPEN_EVERY)
+            await RoutineTimer.sleep(keep_open_every.get())
             for peer in filter(_is_on_tcp, peers):
                 self._session.keep_open(peer)
 
