@@ -28,7 +28,7 @@ import attrs
 
 from trio_collective._replica import copy, handover, log, machine, rounds
 from trio_collective._replica.directory import Contents
-from trio_collective._team import records
+from trio_collective._team import safety
 
 from . import history
 
@@ -165,10 +165,10 @@ class Process:
         mesh.joined.add(self)
         await until(lambda: len(mesh.joined) == seat.size)
         said = await seat.all_gather(marshal.dumps(attrs.astuple(keeper.record)))
-        held = [records.Record(*marshal.loads(one)) for one in said]
+        held = [safety.Record(*marshal.loads(one)) for one in said]
         votes = [member.host.votes for member in mesh.members]
-        offers = [records.Offer(*one, 1, 0, False) for one in zip(held, votes, strict=True)]
-        if (verdict := records.judge(offers, mesh.number, model.voters, durable=True)) is None:
+        offers = [safety.Offer(*one, 1, 0, False) for one in zip(held, votes, strict=True)]
+        if (verdict := safety.judge(offers, mesh.number, model.voters, durable=True)) is None:
             return
         record = verdict.record
         await keeper.synchronize(seat, verdict.source, held, record)
@@ -318,7 +318,7 @@ class Model:
         number = 1 + max((one.keeper.record.promised for one in members), default=0)
         mesh = Mesh(number - (self.luck.random() < 0.05), members)
         for process in members:
-            if records.may_promise(process.keeper.record, mesh.number):
+            if safety.may_promise(process.keeper.record, mesh.number):
                 process.leave_mesh()
                 process.mesh = mesh
                 process.start(process.take_part(mesh))

@@ -11,7 +11,7 @@ from trio_collective._replica import handover, rounds
 from trio_collective._replica.copy import Copy
 from trio_collective._replica.handover import LogKeeper
 from trio_collective._replica.requests import Requests
-from trio_collective._team import records
+from trio_collective._team import safety
 
 from . import model
 
@@ -22,18 +22,18 @@ EDITS = {
         "self.copy.log._record = record\n"
         "    if record.promised == record.synced: await self.copy.log.write()",
     ),
-    "a promise above the last": (records.may_promise, "number > ", "number >= "),
+    "a promise above the last": (safety.may_promise, "number > ", "number >= "),
     "no vote after a wipe": (
-        records.majority_team,
+        safety.majority_team,
         "2 * teams.count(record.team) > listed",
         "2 * len(voters) > listed",
     ),
     "generation before length": (
-        records.newness,
+        safety.newness,
         "record.synced, record.position",
         "0, record.position",
     ),
-    "a founding in two steps": (records.judge, "wanted is not None, number", "True, number"),
+    "a founding in two steps": (safety.judge, "wanted is not None, number", "True, number"),
     "one transaction for log and number": (
         LogKeeper.synchronize,
         "    start, snapshot = starts",

@@ -35,8 +35,6 @@ class _Standing(NamedTuple):
 class LogKeeper:
     """The team's `Keeper`, which holds the record in the same transactions as the log."""
 
-    durable: Final = True
-
     def __init__(self, copy: Copy) -> None:
         self.copy = copy
 
