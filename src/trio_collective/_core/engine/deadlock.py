@@ -71,8 +71,7 @@ class DeadlockFinder:
             self._waits.alarm.ring_by(call.probe_at)
 
     def _is_stopped(self, call: Call) -> bool:
-        happened = call.happened or any(outgoing.started for _, outgoing in call.unsent)
-        if happened or trio.current_effective_deadline() >= self._outer_deadline:
+        if call.happened or trio.current_effective_deadline() >= self._outer_deadline:
             return True
         # Its deadline will withdraw it without trace, and the body may then do anything.
         call.probe_after(max(PROBE_DELAY, (trio.current_time() - call.began) * _CHECK_AGAIN))
