@@ -1,20 +1,31 @@
 """python -m tests.platforms.mixed LINK PYTHON...: a mesh of this platform and another.
 
 Rank 0 runs here. Rank 1 runs under PYTHON..., the command of another platform's Python, and must
-be reached over a LINK. Each sends the other every kind of value, and checks what it gets.
+be reached over a LINK. Each sends the other every kind of value, and checks what it gets. Then the
+two run a replica together.
 """
 
+import contextlib
 import os
 import platform
 import secrets
 import socket
 import sys
+import tempfile
 
 import ml_dtypes
 import numpy as np
 import trio
 
-from trio_collective import CollectiveErrorGroup, DecodeError, Desync, Reduce, causes, join_mesh
+from trio_collective import (
+    CollectiveErrorGroup,
+    DecodeError,
+    Desync,
+    Reduce,
+    causes,
+    join_mesh,
+    open_replica,
+)
 
 from ..codecs import stored
 
@@ -77,7 +88,7 @@ async def check_failure(address, rank, body, expected):
         raise AssertionError("long doubles crossed between two formats")
 
 
-async def run_rank(rank, address, link):
+async def check_meshes(rank, address, link):
     async with join_mesh(address, rank=rank, size=2) as mesh:
         assert (used := mesh.statistics().peers[1 - rank].link) == link, used
         systems = await mesh.world.all_gather_object(f"{sys.platform} {platform.machine()}")
@@ -99,15 +110,40 @@ async def run_rank(rank, address, link):
     print(f"rank {rank} of a mesh of {' and '.join(systems)}, over {link}: all is right")
 
 
+async def check_replica(rank, address, voters):
+    """Both submit, and stop. Then both start again from their disks, and submit once more."""
+    with tempfile.TemporaryDirectory() as directory:
+        for life in range(2):
+            async with (
+                open_replica(
+                    voters[rank], voters, directory, state=[], apply=list.append
+                ) as replica,
+                # This mesh ends only when both have finished, so neither leaves the other alone.
+                join_mesh(address, rank=rank, size=2) as mesh,
+            ):
+                await replica.submit((life, rank))
+                await mesh.world.barrier()
+                await replica.catch_up()
+                assert sorted(replica.state) == [(n, r) for n in range(life + 1) for r in (0, 1)]
+                assert await mesh.world.broadcast_object(replica.state) == replica.state
+    print(f"member {rank} of a replica: all is right, also after a restart")
+
+
+async def run_rank(rank, link, address, *voters):
+    await check_meshes(rank, address, link)
+    await check_replica(rank, address, voters)
+
+
 async def main(link, *python):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    with contextlib.ExitStack() as held:
+        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
+        addresses = [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
     os.environ["TRIO_COLLECTIVE_SECRET"] = secrets.token_hex(16)
-    other = [*python, "-m", __spec__.name, "--rank-1", address, link]
+    other = [*python, "-m", __spec__.name, "--rank-1", link, *addresses]
     with trio.fail_after(300):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(trio.run_process, other)
-            await run_rank(0, address, link)
+            await run_rank(0, link, *addresses)
 
 
 if __name__ == "__main__":
