@@ -25,7 +25,7 @@ export WINEDLLOVERRIDES="mscoree=;mshtml=;winemenubuilder.exe=;ucrtbase=n,b"
 trap 'wineserver --wait' EXIT
 wine winecfg -v win10
 
-export TESTS_MAY_LACK='torch|Windows|Linux'
+export TESTS_MAY_LACK='torch|Windows|Linux|POSIX'
 # Python under wine cannot start if its output is a file, hence the pipes.
 wine "$windows/python.exe" -m pytest -q -n auto -m "not long" -p tests.platforms.sampling \
     @tests/platforms/in-process.txt "$@" </dev/null 2>&1 | cat

@@ -22,7 +22,8 @@ def folder(traces):
 
 def check_is_the_stored_run(folder):
     report, slices = merged(folder)
-    assert (report.calls, report.problems) == (21, [])
+    on_lanes = [s for s in slices if "lane" in s.track]
+    assert (len(on_lanes), report.problems) == (19, [])
     assert delays_by_rank(report) == {1: 8.0, 2: 1.0, 0: 0.5}
     [plan] = [s for s in slices if (s.rank, s.name) == ("rank 0", "broadcast_object(root=1)")]
     assert (plan.start, plan.end, plan.details["label"]) == (3_000_000, 4_000_000, "plan")

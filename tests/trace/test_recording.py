@@ -145,7 +145,7 @@ async def test_a_trace_that_cannot_be_written_is_logged_once_and_harms_nothing(t
     traces.write_text("a file, where a directory should be")
     assert await run_ranks(1, one_late_barrier) == [None]
     [message] = caplog.messages
-    assert "TRIO_COLLECTIVE_TRACE" in message and str(traces) in message
+    assert "TRIO_COLLECTIVE_TRACE" in message and repr(str(traces)) in message
 
 
 async def test_calls_reach_the_file_while_the_mesh_runs(traces, autojump_clock):

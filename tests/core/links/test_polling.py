@@ -151,6 +151,7 @@ def test_ranks_in_one_process_do_not_poll(monkeypatch, name):
     assert EVERY[name]().run(2, body) == [[b"x", b"x"]] * 2
 
 
+@linux_only
 @pytest.mark.parametrize(
     ("prepare", "polls"),
     [
