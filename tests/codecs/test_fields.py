@@ -139,10 +139,29 @@ def test_a_class_with_its_own_setstate_gets_the_fields_to_migrate(send):
         id: int
         tries: int
 
+        def __getstate__(self):
+            return {"id": self.id, "attempts": self.tries}
+
         def __setstate__(self, fields):
             self.id, self.tries = fields["id"], fields["attempts"]
 
     assert send(KINDS["frozen dataclass with slots"](FIRST)(7, 3), Newer) == Newer(7, 3)
+
+
+def test_a_class_that_gains_a_setstate_for_a_list_does_not_take_the_names_for_values(send):
+    @dataclasses.dataclass
+    class Newer:
+        id: int
+        attempts: int
+
+        def __getstate__(self):
+            return [self.id, self.attempts]
+
+        def __setstate__(self, values):
+            self.id, self.attempts = values
+
+    with pytest.raises(pickle.UnpicklingError, match="must work on a dict"):
+        send(as_dataclass(FIRST)(7, 3), Newer)
 
 
 def test_a_class_that_pickles_itself_is_left_to_it(send):

@@ -96,7 +96,14 @@ def set_attributes(target: Any, sent_names: tuple[str, ...], values: dict[str, o
     """
     layout = _layout_at_receiver(cls := type(target))
     if "__setstate__" in layout.own_hooks:
-        return target.__setstate__(values)  # type: ignore[no-any-return]
+        target.__setstate__(values)
+        # A method that expects a list would have taken the dict's keys for the values.
+        if not isinstance(target.__getstate__(), dict | None):
+            raise UnpicklingError(
+                f"{cls.__qualname__} was encoded by its fields' names, so the __getstate__ and "
+                "__setstate__ that it has gained must work on a dict"
+            )
+        return
     if "_attrs_cached_hash" in layout.slots:
         values["_attrs_cached_hash"] = None  # attrs expects every instance to have it.
     new = () if sent_names == layout.names else new_fields(cls, sent_names, layout.defaults)
