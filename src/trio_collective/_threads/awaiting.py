@@ -31,7 +31,7 @@ MeshT = TypeVar("MeshT")
 
 #: For how many turns of trio's loop, and how many seconds at most, a task waits in place.
 _TURNS_IN_PLACE: Final = 4
-_SECONDS_IN_PLACE: Final = 1e-3
+_SECONDS_IN_PLACE: Final = 1e-3 if gil.EXISTS else 0
 
 
 def _current_task() -> asyncio.Task[Any]:

@@ -20,9 +20,13 @@ interval in one step, so a value that the program sets in that very instant can 
 """
 
 import sys
+import sysconfig
 from time import perf_counter, process_time, thread_time
 from typing import Final
 
+#: Without a GIL, the short waits that spare it gain little. They can also cost 100 ms, because
+#: Python's locks then spin before they sleep, and yield the core to a busy thread each time.
+EXISTS: Final = not sysconfig.get_config_var("Py_GIL_DISABLED")
 #: As `sys.getswitchinterval` reports it. The number is odd so that no program's own is equal.
 _SHORT: Final = 1e-6 * 7
 #: Python keeps whole microseconds and rounds down, so a value would shrink on its way back.

@@ -34,7 +34,7 @@ logger: Final = logging.getLogger("trio_collective")
 
 #: Seconds for which the event loop may stand still for a caller's next call. It covers the
 #: work between the two gathers of torch's `all_gather_object`.
-_LINGER: Final = 500e-6
+_LINGER: Final = 500e-6 if gil.EXISTS else 0
 #: Seconds for which a caller sleeps on the socket, before it changes to a lock.
 _ON_SOCKET: Final = 0.05
 #: Seconds between tries to retire, while a caller may be about to bring a task.
