@@ -36,6 +36,17 @@ def stream_order(job):
         assert tensor.eq(job.size * (job.size + 1) / 2).all()
 
 
+def callbacks(job):
+    def halve_slowly(future):
+        torch.cuda._sleep(LONG)
+        return future.value()[0].div_(2)
+
+    job.init()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        work = dist.all_reduce(torch.ones(1000, device="cuda"), async_op=True)
+        assert work.get_future().then(halve_slowly).wait().eq(1).all()
+
+
 def collectives(job):
     job.init()
     for dtype in (torch.int64, torch.bfloat16, torch.float32):
@@ -98,6 +109,7 @@ def main():
     # NCCL refuses two ranks on one GPU.
     for check, size in {
         stream_order: 2,
+        callbacks: 2,
         collectives: 3,
         ddp: 2,
         nccl_world_with_a_device: 1,

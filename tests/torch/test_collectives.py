@@ -1,5 +1,6 @@
 """Every collective gives what it gives on gloo."""
 
+import threading
 import warnings
 from datetime import timedelta
 
@@ -293,6 +294,30 @@ def test_work_says_when_it_has_completed(job):
         job.meet()
     assert work.get_future().wait()[0] is tensor
     assert (work.is_completed(), work.is_success(), tensor.item()) == (True, True, 2)
+
+
+@on_ranks(2)
+def test_a_call_ends_only_after_its_callbacks(job):
+    tensor, began, may_end = torch.ones(1), threading.Event(), threading.Event()
+    if job.rank == 1:
+        job.meet()
+        return dist.all_reduce(tensor)
+
+    def halve(future):
+        work.wait()
+        began.set()
+        may_end.wait(60)
+        tensor.div_(2)
+
+    work = dist.all_reduce(tensor, async_op=True)
+    work.get_future().then(halve)
+    job.meet()
+    assert began.wait(60) and not work.is_completed()
+    with pytest.raises(dist.DistBackendError, match="the call goes on"):
+        work.wait(timedelta(milliseconds=1))
+    may_end.set()
+    work.wait()
+    assert (tensor.item(), work.get_future().done(), work.is_completed()) == (1, True, True)
 
 
 @on_ranks(2)

@@ -10,6 +10,8 @@ torch = pytest.importorskip("torch")
 import torch.distributed as dist  # noqa: E402
 from torch import nn  # noqa: E402
 
+from trio_collective.torch import replace_gloo  # noqa: E402
+
 from .ranks import run_ranks  # noqa: E402
 
 pytestmark = pytest.mark.long
@@ -120,7 +122,10 @@ PROGRAMS = [
 
 
 def run_programs(backend, job):
-    job.init(backend)
+    if backend == "as-gloo":
+        replace_gloo()
+    job.init(backend.removeprefix("as-"))
+    assert dist.group.WORLD.name() == ("gloo" if backend == "gloo" else "trio")
     results = {program: program(job) for program in PROGRAMS}
     if backend == "trio":
         # A rank's failure must come out of backward(), through DDP's C++, as an exception.
@@ -143,7 +148,7 @@ def run_on_each_backend(_):
     warnings.simplefilter("ignore")
     return {
         backend: run_ranks(4, functools.partial(run_programs, backend), method="fork")
-        for backend in ("gloo", "trio")
+        for backend in ("gloo", "trio", "as-gloo")
     }
 
 
@@ -157,7 +162,7 @@ def test_the_weights_are_gloos(results, program):
     for ours, gloos in zip(results["trio"], results["gloo"], strict=True):
         # Only the order of the additions differs.
         torch.testing.assert_close(ours[program], gloos[program], rtol=1e-5, atol=1e-6)
-        assert ours[program] == results["trio"][0][program]
+        assert ours[program] == results["trio"][0][program] == results["as-gloo"][0][program]
 
 
 def test_a_rank_that_skips_a_step_is_an_error_in_the_others_backward_pass(results):

@@ -26,7 +26,9 @@ from .ranks import DIED, RankFailed, run_ranks
 
 RANKS = 3
 #: Fewer would mean that torch has changed how it selects tests.
-LEAST_PASSED = 111
+LEAST_PASSED = 110
+#: It expects DDP to log the name "gloo", where DDP logs `group.name()`.
+KNOWN_FAILURE = "test_ddp_logging_data_cpu"
 
 
 def load_suite():
@@ -110,6 +112,8 @@ def main():
         started = time.monotonic()
         test = functools.partial(run_test, suite, skip_codes, arguments.backend, name)
         outcome, details = judge(test)
+        if name == KNOWN_FAILURE and "'trio' != 'gloo'" in details:
+            outcome, details = "failed as expected", ""
         counts[outcome] += 1
         print(f"{name}: {outcome} in {time.monotonic() - started:.1f} s", details, flush=True)
     print(", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())))

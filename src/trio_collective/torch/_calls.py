@@ -25,7 +25,8 @@ from ._work import Work
 _SUM: Final = dist.ReduceOp.SUM
 
 Timeout = timedelta | None
-StepMaker = Callable[..., Step]
+#: A function that checks a call's outputs, inputs and other arguments, and returns its step.
+Make = Callable[..., Step]
 
 
 @internals.with_private_names
@@ -35,7 +36,7 @@ class Calls:
         self._index, self._size = mesh.request.index, len(mesh.request.ranks)
 
     def _prepare(
-        self, title: str, make: StepMaker, outputs: Tensors, inputs: Tensors, *args: object
+        self, title: str, make: Make, outputs: Tensors, inputs: Tensors, *args: object
     ) -> Step:
         """Check a call, so that one which is refused does not happen, and return its step."""
         if all(map(is_usable_in_place, inputs if outputs is inputs else (*outputs, *inputs))):
@@ -51,9 +52,10 @@ class Calls:
         return step
 
     def _call(
-        self, opts: Any, timeout: Timeout, make: StepMaker, outputs: Tensors, *args: Any
+        self, opts: Any, timeout: Timeout, make: Make, outputs: Tensors, inputs: Tensors, *args: Any
     ) -> Work:
-        mesh, step = self.mesh, self._prepare(make.__name__, make, outputs, *args)
+        """Start a collective. The name of the function `make` is its title in the profiler."""
+        mesh, step = self.mesh, self._prepare(make.__name__, make, outputs, inputs, *args)
         timeout = opts if isinstance(opts, timedelta) else getattr(opts, "timeout", timeout)
         work = Work(mesh, outputs)
         if getattr(opts, "asyncOp", True):
@@ -263,12 +265,11 @@ class Calls:
 
     # The group itself
 
-    def name(self) -> str:
+    def getBackendName(self) -> str:
+        """Never "gloo", for which DDP's C++ would go looking for gloo's own object."""
         return "trio"
 
-    def getBackendName(self) -> str:
-        """The name that torch's C++ sees, and that DDP logs."""
-        return self.mesh.request.backend_name
+    name = getBackendName
 
     def count_calls(self) -> int:
         return self.mesh.calls

@@ -2,7 +2,8 @@
 
 Each public function takes a call's output tensors, its input tensors and then its other arguments.
 It checks them at once, on the caller's thread, and returns the call's step. A refused call thus
-never reaches the mesh, and uses up no place in the order, as torch's users expect.
+never reaches the mesh, and uses up no place in the order, as torch's users expect. The functions'
+names are what torch's profiler shows, so they follow gloo's.
 """
 
 import itertools

@@ -5,12 +5,13 @@ conjugate, is copied into one when the call's turn comes, and an output is copie
 call completes. A worker thread makes the copies, so the mesh's thread never waits for a GPU.
 
 A GPU runs behind its caller, which is why the order needs care. When the call is made, an event is
-recorded on the caller's stream. The copies use a stream of their own that waits for this event, so
-they see all that the caller had queued before the call, and they wait for nothing queued after it.
-They block until they are done, so once the call has completed, every stream sees its result.
+recorded on the caller's stream. The worker waits for this event and then copies on a stream of its
+own, so it sees all that the caller had queued before the call, and waits for nothing queued after
+it. It blocks until a copy is done, so once the call has completed, every stream sees its result.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -61,10 +62,13 @@ class Copies:
 
     def around(self, step: Step) -> Step:
         async def step_with_copies(group: Group) -> None:
+            # With trio's shared limiter, calls that wait for a GPU could hold up all the others.
+            limiter = trio.CapacityLimiter(1)
+            copy = functools.partial(trio.to_thread.run_sync, self._copy, limiter=limiter)
             # A GPU may never reach its event, and this copy touches only memory of our own.
-            await trio.to_thread.run_sync(self._copy, _fetch, self._read, abandon_on_cancel=True)
+            await copy(_fetch, self._read, abandon_on_cancel=True)
             await step(group)
-            await trio.to_thread.run_sync(self._copy, _store, self._written)
+            await copy(_store, self._written)
 
         return step_with_copies
 
@@ -98,7 +102,7 @@ def _store(tensor: Any, copy: Any) -> None:
         with torch.no_grad():
             tensor.copy_(copy)
         return
-    # Through `data`, autograd does not see the change, just as it does not see gloo's.
+    # Through `data`, autograd does not see the change, as with gloo's all_reduce.
     target, source = tensor.data, copy
     # An expanded tensor, such as the gradient of `sum()`, has one element for a whole dimension.
     for dimension, stride in enumerate(tensor.stride()):

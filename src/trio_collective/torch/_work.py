@@ -1,5 +1,7 @@
 """The handle that each of torch's calls returns."""
 
+import contextlib
+import threading
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Self
@@ -18,6 +20,11 @@ from ._transfers import Transfer
 @internals.with_private_names
 class Work(dist.Work):  # type: ignore[misc]
     """A call in progress or, unless it is started, one that has completed."""
+
+    #: Once `get_future` has been called: torch's future, and how far its callbacks have got.
+    _torch_future: Any = None
+    _callbacks_ran: threading.Event | None = None
+    _callback_thread: threading.Thread | None = None
 
     def __init__(self, mesh: GroupMesh, outputs: Tensors, transfer: Transfer | None = None) -> None:
         super().__init__()
@@ -39,6 +46,7 @@ class Work(dist.Work):  # type: ignore[misc]
             return True
         try:
             ended = self._wait_for(self._future, timeout)
+            ended = ended and self._wait_for_callbacks(timeout.total_seconds() if timeout else None)
         except trio.ClosedResourceError:
             raise self._mesh.error() from None
         except BaseException as interrupt:
@@ -61,8 +69,14 @@ class Work(dist.Work):  # type: ignore[misc]
             self._mesh.time_out_transfer(self._transfer)
         return ends_within(future, None)
 
+    def _wait_for_callbacks(self, seconds: float | None) -> bool:
+        """As on gloo, a call ends only after its callbacks, which may change its outputs."""
+        if self._callbacks_ran is None or self._callback_thread is threading.current_thread():
+            return True
+        return self._callbacks_ran.wait(seconds)
+
     def is_completed(self) -> bool:
-        return self._future is None or self._future.done()
+        return self._future is None or (self._future.done() and self._wait_for_callbacks(0))
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -84,12 +98,27 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def get_future(self) -> Any:
         """A future of the output tensors. Its callbacks may make calls, and wait for them."""
-        ended = torch.futures.Future()
+        if self._torch_future is not None:
+            return self._torch_future
+        # Told of the GPUs, torch orders a callback's kernels before those of whoever waits for it.
+        gpus = list({tensor.device for tensor in self._outputs if tensor.device.type == "cuda"})
+        ended = torch.futures.Future(devices=gpus)
         # DDP's C++ would take what `set_exception` leaves for a result. Only a callback that
         # raises gives a future a real error.
-        outputs = ended.then(lambda _: self.result())
+        self._torch_future = ended.then(lambda _: self.result())
+        callbacks_ran = threading.Event()
+
+        def run_callbacks(_: object) -> None:
+            self._callback_thread = threading.current_thread()
+            try:
+                with torch.cuda.device(gpus[0]) if gpus else contextlib.nullcontext():
+                    ended.set_result(None)
+            finally:
+                callbacks_ran.set()
+
         if self._future is None:
-            ended.set_result(None)
+            run_callbacks(None)
         else:
-            self._future.add_done_callback(lambda _: ended.set_result(None))
-        return outputs
+            self._future.add_done_callback(run_callbacks)
+        self._callbacks_ran = callbacks_ran
+        return self._torch_future

@@ -124,8 +124,8 @@ def tokenspeed(folder):
         pipeline.start(None if RANK else requests)
         results.append(pipeline.finish())
     assert results == [REQUESTS, [], REQUESTS, [], REQUESTS[:1]]
-    dist.barrier(group)
-    return results
+    dist.all_reduce(load := torch.tensor(RANK + 1), dist.ReduceOp.MAX, group)
+    return [*results, load.item()]
 
 
 def use_coordinator(group):

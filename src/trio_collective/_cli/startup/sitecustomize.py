@@ -23,7 +23,8 @@ class _TorchFinder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != "torch":
             return None
-        others = [finder for finder in sys.meta_path if not isinstance(finder, _TorchFinder)]
+        finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+        others = [finder for finder in finders if not isinstance(finder, _TorchFinder)]
         spec = next(filter(None, (other.find_spec(name, path, target) for other in others)), None)
         loader: Any = spec and spec.loader
         if loader is not None:
@@ -31,7 +32,8 @@ class _TorchFinder:
 
             def exec_module(module: ModuleType) -> None:
                 import_torch(module)
-                _replace_gloo()
+                if module.__name__ == "torch":  # One loader may serve many modules.
+                    _replace_gloo()
 
             loader.exec_module = exec_module
         return spec
