@@ -47,6 +47,8 @@ def _heed_signals():
 @contextlib.contextmanager
 def started(command, variables=None, **options):
     """Start a command outside any launcher that the tests run under; end it on the way out."""
+    if os.name != "posix":
+        pytest.skip("these processes are started and ended by POSIX signals")
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(_UNWANTED)}
     defaults = {
         "stdin": subprocess.DEVNULL,

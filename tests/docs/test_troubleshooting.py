@@ -109,7 +109,7 @@ async def test_a_slow_start_is_shown_as_it_is(autojump_clock, caplog):
     first, second = sorted(caplog.messages)
     assert_shown(first)
     assert second.startswith("rank 1 has waited 60 s to connect, for rank 0\n")
-    assert second.endswith("answers, and rank 0's log names who is missing")
+    assert second.endswith("answers, and its log names who is missing")
 
 
 async def test_a_slow_start_gives_the_failed_dial(autojump_clock, caplog):
@@ -125,9 +125,9 @@ async def test_stall_report_is_shown_as_it_is(autojump_clock, caplog):
 
 
 async def test_another_version_is_shown_as_it_is(autojump_clock):
-    async def greet_as_version_1(stream):
+    async def greet_as_version_2(stream):
         await stream.receive_some()
-        await stream.send_all(hello.Greeting(1, False, bytes(hello.NONCE_SIZE)).encode())
+        await stream.send_all(hello.Greeting(2, False, bytes(hello.NONCE_SIZE)).encode())
         await stream.receive_some()
 
     async def join():
@@ -135,7 +135,7 @@ async def test_another_version_is_shown_as_it_is(autojump_clock):
             pass
 
     async with open_cluster(3) as cluster:
-        cluster.start(trio.serve_tcp, greet_as_version_1, 29400, ranks=[0])
+        cluster.start(trio.serve_tcp, greet_as_version_2, 29400, ranks=[0])
         cluster.start(join, ranks=[1])
         await trio.sleep(5)
         cluster.crash(0)

@@ -11,7 +11,7 @@ import pytest
 from trio_collective import Settings, open_mesh
 from trio_collective._core.api import arrays, blocks, tree
 from trio_collective._core.connect import connector
-from trio_collective._core.engine import outcome, session, waits, writer
+from trio_collective._core.engine import outcome, session, waits
 from trio_collective._core.errors import Cause
 from trio_collective._core.wire import control, hello, limits
 
@@ -31,7 +31,6 @@ LIMITS = {
     "Dimensions": limits.MAX_DIMENSIONS,
     "A signature": spec.HEADER.unpack(b"\xff" * spec.HEADER.size)[2],
     "One piece": limits.MAX_PIECE,
-    "A piece that": writer.PIECE,
     "A control message": limits.MAX_CONTROL,
     "The message of": outcome.MESSAGE_LENGTH,
     "Its traceback": outcome.TRACEBACK_LENGTH,
