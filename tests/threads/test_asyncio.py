@@ -165,6 +165,18 @@ def test_a_receive_whose_task_is_cancelled_too_late_leaves_its_message_for_the_n
     assert loop.run(1, body) == [[0, 1]]
 
 
+def test_a_message_that_is_put_back_and_never_taken_is_logged_as_unread(caplog):
+    async def body(mesh):
+        box = mesh.mailbox("box", codec=(gate := Gate()))
+        await box.send(7, to=0)
+        dropped = asyncio.create_task(box.receive(source=0))
+        gate.after_next_call(mesh, dropped.cancel)
+        await asyncio.wait([dropped])
+
+    Asyncio().run(1, body)
+    assert caplog.messages == ["rank 0 left 1 unread in mailbox 'box'"]
+
+
 def test_a_message_that_is_put_back_goes_to_a_receive_that_is_already_waiting(loop):
     async def body(mesh):
         box = mesh.mailbox("box", codec=(gate := Gate()))

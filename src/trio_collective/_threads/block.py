@@ -9,14 +9,15 @@ retired. This is safe because no method touches trio once `ended` is set.
 """
 
 import contextlib
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
 import trio
 
-from .._core import CollectiveErrorGroup, Mesh, MeshHandle, without
+from .._core import CollectiveErrorGroup, Mesh, MeshHandle, Message, without
 from .jobs import Job, Reply
-from .thread import TrioThread
+from .thread import TrioThread, logger
 from .timeouts import failure_of, own_abandonment
 from .workers import Workers
 
@@ -32,6 +33,8 @@ class Block:
         self.begun = self.ended = self.forked = False
         self._mesh: Mesh | None = None
         self.workers = Workers(self.refusal)
+        #: By mailbox and source: messages that were taken for a caller who had just given up.
+        self.put_back: dict[str, dict[int, deque[Message]]] = {}
         self._scope, self._body_ended = trio.CancelScope(), trio.Event()
         self._leaving = False
         #: What the body raised, if anything; and whether that stands for a cancelled call.
@@ -74,6 +77,10 @@ class Block:
             self._outcome = self._error
         self._announce_failure()
         self._watchers.clear()
+        for name, by_source in self.put_back.copy().items():
+            if by_source and self._mesh is not None and self._mesh.failure is None:
+                count = sum(map(len, by_source.values()))
+                logger.warning("rank %d left %d unread in mailbox %r", self._mesh.rank, count, name)
         if not self.joined.done:
             self.joined.settle(error=self._outcome)
         for reply, error in self._closers.items():

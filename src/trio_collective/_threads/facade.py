@@ -147,7 +147,7 @@ class BaseMailbox(_Wrapper):
     def __init__(self, mesh: "BaseMesh[Any]", inner: Mailbox, name: str) -> None:
         self._inner: Mailbox = inner
         self._mesh, self._name = mesh, name
-        self._put_back = mesh._put_back.setdefault(name, {})
+        self._put_back = mesh._driver.block.put_back.setdefault(name, {})
 
     def _job(self, method: Method, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Job:
         if method is Mailbox.receive:
@@ -191,8 +191,6 @@ class BaseMesh(_Wrapper, Generic[GroupT]):
     def __init__(self, driver: Driver) -> None:
         self._inner: Mesh = driver.mesh
         self._driver, self._mesh = driver, self
-        #: By mailbox and source: messages that were taken for a caller who had just given up.
-        self._put_back: dict[str, dict[int, deque[Message]]] = {}
         #: The mailboxes that use the mesh's codec. Asking again needs no trip to the trio thread.
         self._plain_mailboxes: dict[str, Mailbox] = {}
         self._world: GroupT = self._group_type(self, self._inner.world)
