@@ -5,7 +5,6 @@ None of those has any I/O. `contacts` carries the members' statuses, `presence` 
 on them, and `member` opens each mesh, in which `handover` moves the state.
 """
 
-from . import safety as records
 from .generation import Generation
 from .joining import open_member
 from .member import Member, team_observer
@@ -20,6 +19,5 @@ __all__ = [
     "Team",
     "join_team",
     "open_member",
-    "records",
     "team_observer",
 ]
