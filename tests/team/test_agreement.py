@@ -62,3 +62,17 @@ def test_a_restored_directory_is_the_source_of_a_new_team():
     offers = [Offer(record, True, 8) for record in (EMPTY, RESTORED, EMPTY)]
     verdict = judge(offers, 2**32 + 1, 3, durable=True)
     assert (verdict.source, verdict.record) == (1, Record(8, False, 2**32 + 1, 2**32 + 1, 7))
+
+
+def test_two_voters_never_follow_each_other_after_a_recovery_that_failed_half_way():
+    lives, listed = ("a:1#t", "b:1#t"), ["a:1", "b:1"]
+    old, new = (Agreement(life, listed, EMPTY, durable=False) for life in lives)
+    old.update(record=OURS, began=3, since=(1, 0))
+    new.update(record=Record(6, True, 4, 4), began=3, since=(4, 1))
+    old.members = new.members = frozenset(lives[:1])
+    for _ in range(4):
+        for one, other in [(old, new), (new, old)]:
+            one.update(phase=WAITING, port=1)
+            one.hear(other.status)
+            one.step(0)
+    assert old.status.leader == new.status.leader != ""

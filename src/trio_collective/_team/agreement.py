@@ -61,7 +61,12 @@ def delay_for(known: Status, status: Status, listener: Life) -> float:
 
 def _news(one: Status) -> object:
     ending = one.ending and (one.ending, one.entering)
-    return one.able, one.is_willing, one.phase == GONE, one.record.team, one.blamed, ending
+    return one.able, one.is_willing, one.phase == GONE, one.since, one.blamed, ending
+
+
+def _precedence(one: Status) -> tuple[object, ...]:
+    """Orders the able voters by what each says itself, or two could follow each other for ever."""
+    return one.since or (math.inf, 0), one.address
 
 
 class Agreement:
@@ -170,14 +175,15 @@ class Agreement:
         everyone = self.everyone()
         self._latest = max(((s.record.team, s.began) for s in everyone if s.began), default=(0, 0))
         newest = max((one.copy for one in everyone if one.is_willing), default=(0, 0))
-        self.update(reach=tuple(self.heard), newest=newest)
+        since = None if self._is_behind(self.status) else self.status.since
+        self.update(reach=tuple(self.heard), newest=newest, since=since)
         needed, others = [], []
         if self.status.address in self.listed and self._is_candidate(self.status):
             others = self._candidates()
             needed = choose_needed(self.status, others, self.listed, durable=self.durable)
         self.update(able=bool(needed))
         able = [one for one in self.everyone() if one.able and one.reaches(self.status)]
-        self.update(leader=min(able, key=self._precedence).life if able else "")
+        self.update(leader=min(able, key=_precedence).life if able else "")
 
         if self.status.proposal is not None:
             self._review(self.status.proposal)
@@ -357,16 +363,13 @@ class Agreement:
     def _is_behind(self, one: Status) -> bool:
         """Whether it missed the latest generation. Its status may be from just before that."""
         me = self.status
-        if one.life in self.members and (me.record.team, me.began) == self._latest:
+        ran_the_latest = me.copy == (me.record.team, me.began) == self._latest
+        if ran_the_latest and one.life in self.members:
             return False
         return one.since is None or (one.record.team, one.record.synced) < self._latest
 
     def _is_member(self, one: Status) -> bool:
         return not self._is_behind(one) and one.address not in self._suspects
-
-    def _precedence(self, one: Status) -> tuple[object, ...]:
-        """Orders the able voters in the same way on every member, however each lists them."""
-        return self._is_behind(one), one.since or (math.inf, 0), one.address
 
     def _age(self, one: Status) -> tuple[object, ...]:
         """Gives the order of ranks. Of those that join together, the voters come first."""

@@ -75,6 +75,7 @@ class Status:
     #: The last generation of my record's team that I know to have begun.
     began: int = 0
     #: The generation and the rank at which I last joined. The oldest member has the lowest.
+    #: It is None if I have missed a generation since.
     since: tuple[int, int] | None = None
     #: Whose statuses I hear.
     reach: tuple[Life, ...] = ()
