@@ -13,7 +13,7 @@ create=(micromamba create --quiet --yes --channel conda-forge --platform linux-a
 "${create[@]}" --prefix "$arm-system" 'sysroot_linux-aarch64>=2.28'
 pip_install --target "$packages" --upgrade --python-version 3.12 --only-binary :all: \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-    --requirement tests/platforms/requirements.txt
+    --requirement tests/platforms/requirements.txt uvloop
 echo "$PWD/src" >"$packages/trio_collective.pth"
 
 # Python takes this script for its executable, so the processes that it starts are emulated too.
