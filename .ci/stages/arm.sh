@@ -25,6 +25,6 @@ chmod +x "$arm/bin/emulated"
 unset PYTHONDONTWRITEBYTECODE
 
 export TESTS_MAY_LACK='torch|x86'
-"$arm/bin/emulated" -m pytest -q -n auto -m "not long" -p tests.platforms.sampling \
+"$arm/bin/emulated" -m pytest -q -m "not long" -p tests.platforms.sampling \
     @tests/platforms/arm.txt "$@"
 python3 -m tests.platforms.mixed "unix socket" "$arm/bin/emulated"

@@ -8,5 +8,5 @@ export PYTHON_GIL=0
 install_and_check .
 pip_install -e ".[test]"
 export TESTS_MAY_LACK=torch
-python3 -m pytest -q -n auto -m "not long" -p tests.platforms.sampling \
+python3 -m pytest -q -m "not long" -p tests.platforms.sampling \
     @tests/platforms/free-threaded.txt "$@"

@@ -27,6 +27,6 @@ wine winecfg -v win10
 
 export TESTS_MAY_LACK='torch|Windows|Linux|POSIX'
 # Python under wine cannot start if its output is a file, hence the pipes.
-wine "$windows/python.exe" -m pytest -q -n auto -m "not long" -p tests.platforms.sampling \
+wine "$windows/python.exe" -m pytest -q -m "not long" -p tests.platforms.sampling \
     @tests/platforms/in-process.txt "$@" </dev/null 2>&1 | cat
 python3 -m tests.platforms.mixed tcp wine "$windows/python.exe" </dev/null 2>&1 | cat

@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [lint, install, suite]
+        stage: [lint, portable, docs, install, suite, torch, conda, oldest, free-threaded, windows, arm, perfetto]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-node@v4
@@ -49,5 +49,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: python -m pip install -e . --requirement tests/platforms/requirements.txt tzdata
-      - run: python -m pytest -n auto -m "not long" @tests/platforms/in-process.txt
+      - run: python -m pip install -e . --requirement tests/platforms/requirements.txt tzdata "uvloop; os_name == 'posix'"
+      - run: python -m pytest -m "not long" @tests/platforms/in-process.txt

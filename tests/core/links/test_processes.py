@@ -100,7 +100,7 @@ def test_a_limit_on_address_space_is_left_to_the_program(size, spare, link):
 
 def test_a_large_payload_leaves_the_programs_allocator_as_it_was():
     source = """
-        import trio
+        import ctypes, trio
         from trio_collective import join_mesh
 
         def resident():
@@ -111,10 +111,13 @@ def test_a_large_payload_leaves_the_programs_allocator_as_it_was():
                 await mesh.world.broadcast(bytes(200_000))
 
         trio.run(main)
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
         before = resident()
         # A retuned malloc would put these on its heap, which the last one then holds in place.
-        blocks = [b"x" * 2**20 for _ in range(100)]
-        del blocks[:-1]
+        blocks = [ctypes.memset(libc.malloc(2**20), 1, 2**20) for _ in range(100)]
+        for block in blocks[:-1]:
+            libc.free(block)
         print(resident() - before < 10 * 2**20)
     """
     assert sorted(complete(ranks(2, source)).stdout.splitlines()) == ["[0] True", "[1] True"]
