@@ -12,7 +12,7 @@ exclude_patterns = ["_build"]
 html_theme = "furo"
 html_show_copyright = False
 
-# Links between the pages use the anchors that GitHub gives to headings, so they work in both places.
+# Links between the pages use the anchors that GitHub gives to headings, so they work in both.
 myst_heading_anchors = 4
 
 # A name in single backticks in a docstring becomes a link, if there is a page for it.

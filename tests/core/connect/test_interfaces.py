@@ -1,5 +1,7 @@
 """Names, interfaces and ports: where ranks listen, and what they tell the others to dial."""
 
+import contextlib
+
 import pytest
 import trio
 
@@ -10,8 +12,10 @@ from trio_collective import (
     Settings,
     TransportError,
     Wire,
+    causes,
     join_mesh,
 )
+from trio_collective._core.connect.forming import Forming
 
 from .support import (
     PORT,
@@ -279,6 +283,34 @@ async def test_with_an_interface_no_link_goes_by_way_of_the_rendezvous(settings)
     mains = [lambda rank=rank: main(rank) for rank in range(3)]
     *results, _ = await run_hosts(*mains, forwarder(PORT, (ip(0), PORT)), network=network)
     assert results == [[b"\0", b"\1", b"\2"]] * 3
+
+
+@seeds(3)
+async def test_with_an_interface_a_rank_that_leaves_on_getting_the_table_is_named(monkeypatch):
+    over_tcp = Forming.over_tcp
+
+    async def fail_on_rank_2(self, sock, addresses):
+        if len(addresses) == 1:
+            raise KeyError("just after the table")
+        await over_tcp(self, sock, addresses)
+
+    async def main(rank):
+        use_variables(on_interface(rank))
+        with contextlib.suppress(KeyError):
+            return await take_part(by_rendezvous(rank, 3, at=f"rank3:{PORT}"))
+
+    monkeypatch.setattr(Forming, "over_tcp", fail_on_rank_2)
+    mains = [lambda rank=rank: main(rank) for rank in range(3)]
+    results = await run_hosts(*mains, forwarder(PORT, (ip(0), PORT)))
+    for result in results[:2]:
+        assert [cause.culprits for cause in causes(result.error)] == [(2,)]
+        assert result.at < 5
+
+
+@seeds(1)
+async def test_a_secret_of_only_a_byte_order_mark_is_refused():
+    with pytest.raises(ValueError, match="TRIO_COLLECTIVE_SECRET holds only"):
+        await run_hosts(member(by_rendezvous, 0, 2, variables={"TRIO_COLLECTIVE_SECRET": "\ufeff"}))
 
 
 @seeds(1)

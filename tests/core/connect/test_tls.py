@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import re
 import ssl
 
 import attrs
@@ -113,6 +114,7 @@ async def test_the_authority_may_be_an_intermediate_and_the_key_in_the_certifica
     files = issue(dedicated, [dedicated])
     (tmp_path / "both.pem").write_bytes(files.key.read_bytes() + files.certificate.read_bytes())
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
     settings = Settings(tls=TLS("~/both.pem", "~/both.pem", files.authority))
     assert_formed(await run_hosts(*members(by_rendezvous, 2, settings=settings)))
 
@@ -234,10 +236,10 @@ async def test_a_file_that_is_missing_or_holds_something_else_is_named(opener, w
     files = issue()
     path, main = getattr(files, what), member(opener, 0, 2, settings=Settings(tls=files))
     path.write_text("hello\n")
-    with pytest.raises(ValueError, match=f"the TLS {what} {path} "):
+    with pytest.raises(ValueError, match=re.escape(f"the TLS {what} {path} ")):
         await run_hosts(main)
     path.unlink()
-    with pytest.raises(FileNotFoundError, match=f"cannot read the TLS {what}.*{path}"):
+    with pytest.raises(FileNotFoundError, match=f"cannot read the TLS {what}.*{path.name}"):
         await run_hosts(main)
 
 

@@ -148,6 +148,7 @@ HANDSHAKE = NOTICES | {
         b'{"type":"Register","hello":%s,"name":"mesh","job":"job","wire":"NATIVE",'
         b'"address":["::1",29401]}' % _HELLO,
     ),
+    "Redirect": (hello.Redirect(("h", 7)), b'{"type":"Redirect","address":["h",7]}'),
     "TryLater": (hello.TryLater("why"), b'{"type":"TryLater","reason":"why"}'),
     "RollCall": (hello.RollCall(), b'{"type":"RollCall"}'),
     "Table": (

@@ -22,6 +22,7 @@ from ..wire import hello, ts
 from ..wire.hello import Greeting, Handshake
 from ..wire.limits import MAX_HANDSHAKE, WireError
 from . import tls
+from .address import Address
 from .listener import host_of
 from .secret import Source, explain_mismatch
 from .tls import Contexts
@@ -101,10 +102,11 @@ class Conversation:
         assert self._transport is not None
         return self._transport.transport_stream.socket
 
-    def own_host(self) -> str:
-        """This end's IP address. Raises `HungUp`, as some systems forget it after a reset."""
+    def own_address(self) -> Address:
+        """This end's address. Raises `HungUp`, as some systems forget it after a reset."""
         try:
-            return host_of(self.socket.getsockname())
+            own = self.socket.getsockname()
+            return Address(host_of(own), own[1])
         except OSError as error:
             raise HungUp(f"the connection broke ({error})") from error
 

@@ -38,7 +38,9 @@ def find_credentials(settings: Settings, fallback: Source) -> Credentials:
             )
         return Credentials()
     if source is Source.VARIABLE or (source is Source.LAUNCHER and fallback is not Source.NONE):
-        return Credentials(clean_secret(environment.get()[SECRET_VARIABLE]), tls, source)
+        if not (secret := clean_secret(environment.get()[SECRET_VARIABLE])):
+            raise ValueError(f"{SECRET_VARIABLE} holds only a byte order mark: give it a value")
+        return Credentials(secret, tls, source)
     if tls is not None:
         return Credentials(tls=tls)
     if fallback is Source.KEY_FILE:

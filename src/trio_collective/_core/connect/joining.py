@@ -22,7 +22,7 @@ import trio
 from ..engine.session import GRACE
 from ..errors import HandshakeError
 from ..wire.control import Failure
-from ..wire.hello import Register, RollCall, Table
+from ..wire.hello import Redirect, Register, RollCall, Table
 from ..wire.limits import WireError
 from .address import Address, Bind, is_literal, is_own_machine, is_wildcard
 from .attempt import Attempt
@@ -80,7 +80,8 @@ class _Role:
         self._leader, self._own_secret = attempt.name(0), attempt.credentials.secret
         self._request, self._launch = request, request.launch
         self._sockets: Sockets = []
-        self._may_span_hosts = request.launch.may_span_hosts
+        on_loopback = request.interface is not None and is_own_machine(request.interface)
+        self._may_span_hosts = request.launch.may_span_hosts and not on_loopback
         self._key: StoreKey | None = None
         if request.store is not None:
             self._key = StoreKey(request.store, request.name)
@@ -138,44 +139,43 @@ class _Role:
 
 
 class _Leader(_Role):
-    #: Where the other ranks dial this one, if they do not stay on the rendezvous's connections.
-    _own: trio.socket.SocketType | None = None
-
     async def run(self) -> None:
         self._attempt.identity = secrets.token_hex(16)
-        try:
-            await self._serve_rendezvous()
-            await Forming(self._attempt).over_tcp(self._own, {})
-        finally:
-            if self._own is not None:
-                self._own.close()
+        await self._serve_rendezvous()
+        await Forming(self._attempt).over_tcp(None, {})
 
     async def _serve_rendezvous(self) -> None:
-        attempt, launch = self._attempt, self._launch
+        attempt, launch, redirect = self._attempt, self._launch, None
         async with contextlib.AsyncExitStack() as stack:
             with trio.move_on_at(attempt.deadline) as timeout:
                 if launch.rendezvous is not None:
                     await stack.enter_async_context(self._take_turn(launch.rendezvous))
                     await self._listen_for(launch.rendezvous, self._request.bind, self._sockets)
-                    await self._listen_on_interface()
+                    redirect = await self._listen_on_interface()
                 elif isinstance(self._key, MasterKey) and not launch.agent_serves:
                     await self._serve_store(self._key)
                 if self._key is not None:
                     await self._publish(self._key)
             if timeout.cancelled_caught:
                 return self._engine.fail(self._engine.session.overdue())
-            own = None if self._own is None else Address(*self._own.getsockname()[:2])
-            rendezvous = Rendezvous(attempt, self._request, published=self._key is not None)
-            await rendezvous.serve(self._sockets, own)
+            published = self._key is not None
+            rendezvous = Rendezvous(attempt, self._request, redirect, published=published)
+            await rendezvous.serve(self._sockets)
             # Free MASTER_PORT before any rank enters, since one may then serve a store there.
             self.close()
 
-    async def _listen_on_interface(self) -> None:
-        """Listen on the chosen interface too, unless the rendezvous is served only there."""
+    async def _listen_on_interface(self) -> Address | None:
+        """Listen on the chosen interface too, and return where to send the other ranks.
+
+        A `bind` with a single port goes first, since the rendezvous may be forwarded to that port.
+        """
         interface, bind = self._request.interface, self._request.bind
-        if interface and {sock.getsockname()[0] for sock in self._sockets} != {interface}:
-            ports = bind.ports if bind is not None and len(bind.ports) > 1 else range(1)
-            self._own = await listen_at(Bind(interface, ports))
+        is_served = {sock.getsockname()[0] for sock in self._sockets} == {interface}
+        if not interface or is_served or (bind is not None and len(bind.ports) == 1):
+            return None
+        sock = await listen_at(Bind(interface, range(1) if bind is None else bind.ports))
+        self._sockets.append(sock)
+        return Address(host_of(sock.getsockname()), sock.getsockname()[1])
 
     @contextlib.asynccontextmanager
     async def _take_turn(self, address: Address) -> AsyncIterator[None]:
@@ -292,6 +292,8 @@ class _Leader(_Role):
 class _Follower(_Role):
     #: An invitation that could not be followed, and when that first happened.
     _failing: tuple[Invitation, float] | None = None
+    #: Where the rendezvous has just told this rank to register.
+    _redirect: Address | None = None
     #: Whom to dial, once the rendezvous has said so.
     _addresses: dict[int, Address] | None = None
 
@@ -315,7 +317,10 @@ class _Follower(_Role):
             address = self._launch.rendezvous if invitation is None else invitation.address
             if address is None:
                 return
-            began = trio.current_time()
+            who, began = _WHO, trio.current_time()
+            if self._redirect is not None:
+                # Only for this try, since a rank 0 that restarts listens at another port.
+                who, address, self._redirect = "rank 0's interface", self._redirect, None
 
             async def talk(conversation: Conversation, _: None) -> None:
                 # From here on the deadline must leave the connection open for one last question.
@@ -325,7 +330,7 @@ class _Follower(_Role):
                 await self._ask_who_is_missing(conversation, GRACE + round_trips)
 
             try:
-                answered = await attempt.dial(_WHO, address, no_introduction, talk, tries=tries)
+                answered = await attempt.dial(who, address, no_introduction, talk, tries=tries)
             except HandshakeError:
                 if invitation is None or self._has_stood(invitation):
                     raise
@@ -376,7 +381,7 @@ class _Follower(_Role):
 
     async def _register(self, conversation: Conversation, rendezvous: Address) -> None:
         attempt, engine = self._attempt, self._engine
-        here = conversation.own_host()
+        here = conversation.own_address().host
         own = await self._listen_on(
             here, everywhere=self._may_have_outer_address(rendezvous.host, here)
         )
@@ -390,20 +395,20 @@ class _Follower(_Role):
                     await conversation.send(answer)
         finally:
             attempt.note(_WHO, None)
+        if isinstance(answer, Redirect):
+            self._redirect = peer_address(*answer.address)
+            return
         if not isinstance(answer, Table):
             return act_on_refusal(attempt, conversation, answer, 0)
-        # The table ends with the rank below this one, and begins with rank 0 or rank 1.
-        first = engine.rank - len(answer.addresses)
-        if first not in (0, 1):
+        if len(answer.addresses) != engine.rank - 1:
             raise WireError(f"a table of {len(answer.addresses)} addresses")
         table = [peer_address(*address) for address in answer.addresses]
         attempt.note(conversation.where, None)
         attempt.identity = answer.hello.attempt
-        if first == 1:
-            engine.attach(0, conversation.hand_over(), answer.hello, conversation.round_trip)
+        engine.attach(0, conversation.hand_over(), answer.hello, conversation.round_trip)
         self._addresses = {
             rank: Address(conversation.host, address.port) if is_wildcard(address.host) else address
-            for rank, address in enumerate(table, start=first)
+            for rank, address in enumerate(table, start=1)
         }
 
     async def _ask_who_is_missing(self, conversation: Conversation, patience: float) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Final, Self
 import trio
 
 from ..._checks import as_int
-from ..links.kernel import try_option
+from ..links.kernel import is_kernel_socket, try_option
 from ..links.streams import protect_socket
 from .address import MAX_PORT, Address, Bind, parse_bind
 
@@ -52,8 +52,9 @@ def _allow_reuse(sock: trio.socket.SocketType) -> None:
 
     The old one may be a dialler's, to which the kernel happened to give the rendezvous's port.
     Windows needs no such option, and there it would let another process take over the port.
+    The fake network follows Linux's rules on every platform.
     """
-    if sys.platform != "win32":
+    if sys.platform != "win32" or not is_kernel_socket(sock):
         try_option(sock, socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
 

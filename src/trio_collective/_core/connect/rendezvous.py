@@ -1,8 +1,8 @@
 """Rank 0's side of the rendezvous: collects every rank's address, and hands out the table.
 
 A rank's connection to the rendezvous stays on as its connection to rank 0. So from the moment
-the table goes out, a failure has a way to reach every rank. The exception is a mesh that is to run
-on another interface than the rendezvous: then rank 0 is in the table too, and is dialled afresh.
+the table goes out, a failure has a way to reach every rank. If the mesh is to run on another
+interface, callers are first sent to register there.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from ..engine.session import GRACE
 from ..errors import Cause, ConnectTimeout, HandshakeError
 from ..links.base import diagnose
 from ..wire.control import Failure
-from ..wire.hello import Handshake, Register, RollCall, Table, TryLater
+from ..wire.hello import Handshake, Redirect, Register, RollCall, Table, TryLater
 from ..wire.limits import WireError
 from .address import Address, is_own_machine
 from .attempt import Attempt
@@ -49,7 +49,11 @@ class Rendezvous:
     - Every kept connection is attached to the engine, or hears why the mesh failed.
     """
 
-    def __init__(self, attempt: Attempt, request: JoinRequest, *, published: bool) -> None:
+    def __init__(
+        self, attempt: Attempt, request: JoinRequest, redirect: Address | None, *, published: bool
+    ) -> None:
+        #: The only address at which ranks may register, if there is such a limit.
+        self._redirect = redirect
         self._attempt, self._engine = attempt, attempt.engine
         self._name, self._job, self._advice = request.name, request.launch.job, request.advice
         #: What callers must name as their attempt. They know it only if it was published.
@@ -62,8 +66,8 @@ class Rendezvous:
         self._disputes = 0
         self._changes = trio.lowlevel.ParkingLot()
 
-    async def serve(self, sockets: Sequence[trio.socket.SocketType], own: Address | None) -> None:
-        """Attach every other rank, or with `own` have them dial there; or fail the engine."""
+    async def serve(self, sockets: Sequence[trio.socket.SocketType]) -> None:
+        """Attach every other rank, or fail the engine."""
         self._engine.session.overdue = self._timed_out
         try:
             async with trio.open_nursery() as nursery:
@@ -77,7 +81,7 @@ class Rendezvous:
                 entries = [self._keep(self._entries[rank]) for rank in sorted(self._entries)]
                 nursery.cancel_scope.cancel()
             await trio.lowlevel.checkpoint()
-            await self._hand_out_table(entries, own)
+            await self._hand_out_table(entries)
         finally:
             await self._dismiss(list(self._kept))
 
@@ -124,23 +128,22 @@ class Rendezvous:
         with contextlib.suppress(HungUp):
             await entry.conversation.send(RollCall())
 
-    async def _hand_out_table(self, entries: list[_Entry], own: Address | None) -> None:
+    async def _hand_out_table(self, entries: list[_Entry]) -> None:
         addresses = tuple(entry.claim.address for entry in entries)
-        first = () if own is None else ((own.host, own.port),)
         hello, sent = self._attempt.hello(), 0
         broken: dict[int, HungUp] = {}
         try:
             with trio.move_on_at(self._attempt.deadline + GRACE):
                 for entry in entries:
                     try:
-                        await entry.conversation.send(Table(hello, first + addresses[:sent]))
+                        await entry.conversation.send(Table(hello, addresses[:sent]))
                     except HungUp as error:
                         broken[sent + 1] = error
                     sent += 1
         finally:
             # Attach only after all the sends. A failure that the engine found would otherwise
             # cut a table short, and a rank that has half a message cannot be told the cause.
-            for rank, entry in enumerate([] if own else entries[:sent], start=1):
+            for rank, entry in enumerate(entries[:sent], start=1):
                 stream, round_trip = entry.conversation.hand_over(), entry.conversation.round_trip
                 self._engine.attach(rank, stream, entry.claim.hello, round_trip)
                 del self._kept[entry]
@@ -186,11 +189,14 @@ class Rendezvous:
             await conversation.send(TryLater(f"it serves the mesh named {self._name!r}"))
             raise Stranger(f"looks for the mesh named {claim.name!r}")
         peer_address(*claim.address)
+        if self._redirect is not None and conversation.own_address() != self._redirect:
+            await conversation.send(Redirect((self._redirect.host, self._redirect.port)))
+            raise HungUp("it was sent to the mesh's interface")
         return claim
 
     async def _admit(self, conversation: Conversation, claim: Register) -> None:
         attempt, rank, wire = self._attempt, claim.hello.rank, self._engine.settings.wire
-        here, there = conversation.own_host(), conversation.host
+        here, there = conversation.own_address().host, conversation.host
         machine = "" if there == here or is_own_machine(there) else there
         entry = _Entry(conversation, claim, machine)
         if claim.wire != wire.name:

@@ -83,7 +83,9 @@ async def open_engine(
         if mesh is not None:
             await mesh.release()
 
-    assert mesh is not None
+    if mesh is None:
+        assert escaped is not None
+        raise_unchanged(escaped)
     with mesh.contained():
         escaped = outcome(mesh.engine.state, escaped)
     try:

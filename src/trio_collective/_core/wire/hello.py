@@ -98,6 +98,13 @@ class TryLater:
 
 
 @attrs.frozen
+class Redirect:
+    """From the rendezvous: register at this address, since the mesh is to run on its network."""
+
+    address: tuple[str, int]
+
+
+@attrs.frozen
 class RollCall:
     """From the rendezvous: are you still there? The answer is the same message."""
 
@@ -114,7 +121,7 @@ class Table:
             raise ValueError("an address that cannot be dialled")
 
 
-Handshake = Hello | Register | TryLater | RollCall | Table | Failure
+Handshake = Hello | Register | TryLater | Redirect | RollCall | Table | Failure
 
 
 def encode(message: Handshake) -> bytes:
