@@ -11,12 +11,12 @@ it. It blocks until a copy is done, so once the call has completed, every stream
 """
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import trio
+from trio.to_thread import run_sync
 
 from .._codecs.views import view_of
 from .._core import Group
@@ -64,11 +64,10 @@ class Copies:
         async def step_with_copies(group: Group) -> None:
             # With trio's shared limiter, calls that wait for a GPU could hold up all the others.
             limiter = trio.CapacityLimiter(1)
-            copy = functools.partial(trio.to_thread.run_sync, self._copy, limiter=limiter)
             # A GPU may never reach its event, and this copy touches only memory of our own.
-            await copy(_fetch, self._read, abandon_on_cancel=True)
+            await run_sync(self._copy, _fetch, self._read, limiter=limiter, abandon_on_cancel=True)
             await step(group)
-            await copy(_store, self._written)
+            await run_sync(self._copy, _store, self._written, limiter=limiter)
 
         return step_with_copies
 
