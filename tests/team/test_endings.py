@@ -332,7 +332,7 @@ async def test_an_interruption_is_a_loss_under_any_name(error, autojump_clock):
 
 
 @pytest.mark.parametrize("how", ["cancelled", "raises between generations"])
-async def test_one_that_goes_in_some_other_way_is_a_loss(how, autojump_clock):
+async def test_one_that_goes_in_some_other_way_is_a_loss(how, autojump_clock, caplog):
     async def main():
         with trio.move_on_after(1 if how == "cancelled" else 9) as scope:
             async with crew.join(0) as team:
@@ -351,6 +351,7 @@ async def test_one_that_goes_in_some_other_way_is_a_loss(how, autojump_clock):
         crew.teams[1].request_stop()
         errors = await crew.errors()
     assert type(errors.pop(0)) is (type(None) if how == "cancelled" else KeyError)
+    assert ("went (it was interrupted)" in caplog.text) == (how == "cancelled")
     assert not any(errors.values())
 
 

@@ -50,12 +50,26 @@ async def test_every_member_reports_a_long_wait_at_ever_longer_intervals(autojum
         crew.restart(0)
         await crew.together(0, 1, 2, 3)
         await crew.stop(0)
+    late = ["60", "120", "240"]
     for address in crew.addresses(1, 2, 3):
         said = reports(caplog, address)
-        assert [text.split()[3] for text in said] == ["60", "120", "240"]
+        assert [text.split()[3] for text in said] == ["5"] * (address != crew.voters[1]) + late
         assert "can count on 1 of 3 voters" in said[0]
         assert f"\n  {crew.voters[1]} has restarted" in said[0]
         assert f"\n  {crew.voters[0]}: " in said[0]
+
+
+async def test_a_slow_start_is_reported_early_but_is_no_warning(autojump_clock, caplog):
+    caplog.set_level("INFO", "trio_collective")
+    async with open_crew(2) as crew:
+        crew.start(0, body=idle)
+        await trio.sleep(30)
+        crew.start(1, body=idle)
+        await crew.together(0, 1)
+        await crew.stop(0)
+    [report] = reports(caplog, crew.voters[0])
+    assert "waited 5 s" in report
+    assert {record.levelname for record in caplog.records} == {"INFO"}
 
 
 async def test_a_founder_says_that_a_new_team_needs_every_voter(autojump_clock):
@@ -107,7 +121,7 @@ async def test_a_waiting_member_takes_no_steps(autojump_clock, monkeypatch):
     steps, step = [], Agreement.step
     async with open_crew(3, 1) as crew:
         crew.start(0, 3)
-        await trio.sleep(5)
+        await trio.sleep(6)
         monkeypatch.setattr(Agreement, "step", lambda *given: steps.append(step(*given)))
         await trio.sleep(50)
         assert steps == []

@@ -43,6 +43,8 @@ def rank_to_end(cause: CollectiveError) -> int | None:
 
 def describe_departure(cause: CollectiveError, settings: Settings) -> str:
     match cause:
+        case PeerFailed(type_name="Cancelled" | "KeyboardInterrupt"):
+            return "it was interrupted"
         case PeerFailed(type_name=name):
             return f"its block ended with {name}"
         case PeerLost():

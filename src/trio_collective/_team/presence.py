@@ -4,6 +4,7 @@
 each batch of news, and at each of the timers. The user's task waits here, and has no timers.
 """
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Final
@@ -23,6 +24,8 @@ LINGER: Final = 10.0
 _LAST_WORDS: Final = 1.0
 #: Seconds in which a newcomer may find a team that works, after meeting a voter that disagrees.
 _DISPUTE_TIME: Final = 1.0
+#: Seconds after which a wait is first reported. It is again at `stall_warning`, and as it doubles.
+_FIRST_REPORT: Final = 5.0
 
 
 class Presence:
@@ -75,14 +78,7 @@ class Presence:
         else:
             self._linger_until = math.inf
         if self.waiting_since is not None and now >= self._report_at:
-            waited = now - self.waiting_since
-            self._report_at = now + waited
-            logger.warning(
-                "%s has waited %.0f s for a generation, %s",
-                agreement.status.address,
-                waited,
-                self.describe(),
-            )
+            self._report(self.waiting_since, now)
         timers = (agreement.wake_at, self.gives_up_at, self._report_at, self._dispute()[0])
         self._alarm.deadline = min((at for at in timers if at > now), default=math.inf)
         self._sleepers.unpark_all()
@@ -97,7 +93,8 @@ class Presence:
     def start_waiting(self, limit: float) -> None:
         """Time a wait for a generation, which may last through several proposals."""
         self.waiting_since = now = trio.current_time()
-        self._deadline, self._report_at = now + limit, now + self._endpoint.settings.stall_warning
+        self._deadline = now + limit
+        self._report_at = now + min(_FIRST_REPORT, self._endpoint.settings.stall_warning)
 
     def stop_waiting(self) -> None:
         self.waiting_since = None
@@ -128,6 +125,15 @@ class Presence:
             # The others hear of this only if the caller awaits before it takes up the invitation.
             agreement.update(phase=OUTSIDE)
             self.react_within(0)
+
+    def _report(self, since: float, now: float) -> None:
+        """An early report is a warning only if the majority is lost, since a start may be slow."""
+        status, stall_warning = self._agreement.status, self._endpoint.settings.stall_warning
+        is_down = status.began and not status.leader and stall_warning < math.inf
+        level = logging.WARNING if is_down or now >= since + stall_warning else logging.INFO
+        self._report_at = since + max(2 * (now - since), stall_warning)
+        text = "%s has waited %.0f s for a generation, %s"
+        logger.log(level, text, status.address, now - since, self.describe())
 
     def _check_fit(self, now: float) -> None:
         due, reason = self._dispute()
