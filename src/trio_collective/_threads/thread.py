@@ -28,6 +28,7 @@ from typing import Any, Final
 import trio
 
 from . import gil
+from .cores import Follower, current_core
 from .jobs import Reply
 
 logger: Final = logging.getLogger("trio_collective")
@@ -133,6 +134,7 @@ class TrioThread(trio.abc.Clock, trio.abc.Instrument):
         #: Replies to settle when the loop next sleeps, or at the turn with that number.
         self._awaiting_turn: dict[Reply, int] = {}
         self._turn = self._tasks = 0
+        self._follower = Follower()
         started = Reply()
         # A daemon, or the interpreter would wait for it before the exit hook could end it.
         self._thread = threading.Thread(
@@ -162,6 +164,7 @@ class TrioThread(trio.abc.Clock, trio.abc.Instrument):
 
     def wait(self, reply: Reply, deadline: float) -> bool:
         """Wake the thread, and wait for `reply` until `deadline`."""
+        self._follower.callers_core = current_core()
         self.wake()
         sockets = self._sockets
         # The socket cannot keep a deadline, because each signal starts its timeout afresh.
@@ -201,6 +204,8 @@ class TrioThread(trio.abc.Clock, trio.abc.Instrument):
             except queue.Empty:
                 pass
         self._lingering = False
+        if self.posted and gil.awaited and gil.EXISTS:
+            self._follower.follow()
         gil.note_turn(was_woken=False)
         self._run_posted()
 
