@@ -35,11 +35,10 @@ class Arithmetic:
         result = np.empty(len(operands[0]), self.dtype) if into is None else into
         # Overflow is the caller's arithmetic, and a warning turned error would end the call.
         with np.errstate(all="ignore"):
-            blocks = map(self._widen, operands) if self._widens else iter(operands)
-            total = next(blocks)
+            total = self._widen(operands[0]) if self._widens else operands[0]
             space = total if self._widens else result
-            for block in blocks:
-                self._combine(total, block, out=space)
+            for block in operands[1:]:
+                self._combine(total, self._widen(block) if self._widens else block, out=space)
                 total = space
             if total is not result or self._is_mean:
                 self._conclude(total, len(operands), result)

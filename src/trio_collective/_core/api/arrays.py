@@ -84,7 +84,8 @@ async def reduce_scatter(seat: Seat, call: Call, array: Any, op: str, out: Any) 
 def _suits_shares(seat: Seat, values: View) -> bool:
     """Call this before allocating the result, since it refuses an array that is too large."""
     nbytes = values.memory.nbytes
-    check_size(nbytes, seat.max_payload)
+    if nbytes > seat.max_payload:
+        check_size(nbytes, seat.max_payload)
     return nbytes > (SHARES_ABOVE if seat.size > 2 else PAIR_SHARES_ABOVE)
 
 

@@ -4,6 +4,7 @@ In each round of a call, one block of each row goes to those that need it. No me
 than `AHEAD` blocks ahead of another, so what waits in the channels does not grow with the array.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Final
@@ -30,8 +31,13 @@ _SMALL: Final = 2**16
 def describe(
     call: Call, values: View, shape: Shape, root: int | None = None, op: str | None = None
 ) -> None:
+    call.describe(root, op, _name_in_tags(values.element.name), shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _name_in_tags(element: str) -> str:
     # Named apart from Python's numbers, because their arithmetic differs: numpy's ints wrap.
-    call.describe(root, op, "numpy." + values.element.name, shape)
+    return f"numpy.{element}"
 
 
 def row_shape(seat: Seat, values: View, what: str) -> Shape:
@@ -56,6 +62,14 @@ def cut(seat: Seat, values: View, shape: Shape, blocks: int = 1) -> list[range]:
 
 def payload_of(block: Array) -> Payload:
     return block.tobytes() if block.nbytes <= _SMALL else block.view(np.uint8).data
+
+
+def _write(result: View, start: int, payload: bytes) -> None:
+    if result.flat is None or len(payload) > _SMALL:
+        result.write(start, np.frombuffer(payload, result.element.dtype))
+    else:
+        # numpy would give up the GIL for this copy, and a busy thread is slow to give it back.
+        result.flat[start:].view(np.uint8).data[: len(payload)] = payload
 
 
 async def broadcast(seat: Seat, call: Call, array: Any, root: int, out: Any) -> Any:
@@ -161,5 +175,5 @@ async def _move(
         if keeps is not None:
             result.write(keeps[1] * count + run.start, read(keeps[0], run))
         for row, channel in takes:
-            result.write(row * count + run.start, np.frombuffer(parts[channel.rank], dtype))
+            _write(result, row * count + run.start, parts[channel.rank])
         parts.clear()
