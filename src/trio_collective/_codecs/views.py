@@ -116,8 +116,8 @@ def view_of(value: Any, what: str) -> View:
     """Raises `TypeError` for what is no array of plain elements in this host's memory."""
     if type(value) is np.ndarray:
         memory = value
-    elif _is_tensor(value):
-        return _view_of_tensor(value, what)
+    elif (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor):
+        return _view_of_tensor(torch, value, what)
     else:
         memory = _as_numpy(value, what)
     element = _numpy_element(memory.dtype)
@@ -223,20 +223,20 @@ def _is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def _view_of_tensor(tensor: Any, what: str) -> View:
-    torch = sys.modules["torch"]
+def _view_of_tensor(torch: Any, tensor: Any, what: str) -> View:
     if not tensor.is_cpu:
         raise TypeError(f"{what} is a tensor on {tensor.device}; only CPU tensors can be sent")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(f"{what} is a sparse, nested or quantized tensor, and must be a dense one")
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise TypeError(f"{what} is a {type(tensor).__name__} with no memory of its own")
-    plain = tensor
-    if tensor.is_conj() or tensor.is_neg():
+    cls = type(tensor)
+    if cls is not torch.Tensor and cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"{what} is a {cls.__name__} with no memory of its own")
+    plain, (element, typestr, size) = tensor, _tensor_element(tensor.dtype)
+    # Only complex elements can be conjugated, and complex32 has no kind.
+    if tensor.is_neg() or (element.kind in ("c", "") and tensor.is_conj()):
         plain = tensor.detach().resolve_conj().resolve_neg()
     # numpy is shown the memory by its address, because `Tensor.numpy` would forbid the storage
     # ever to be resized again.
-    element, typestr, size = _tensor_element(tensor.dtype)
     storage, start = plain.untyped_storage(), plain.storage_offset() * size
     address, strides, extent = storage.data_ptr(), None, plain.nbytes
     if not plain.is_contiguous():
