@@ -20,7 +20,10 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [lint, portable, docs, install, suite, torch, conda, oldest, free-threaded, windows, arm, perfetto]
+        stage: [
+          lint, portable, docs, install, suite, torch, torch-2.14, engines,
+          conda, oldest, free-threaded, windows, arm, perfetto
+        ]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-node@v4
