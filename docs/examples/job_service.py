@@ -6,7 +6,7 @@
     echo hello | nc 127.0.0.1 8003    # done HELLO
 
 A client sends one line, which is both the job and its name, to any member. It may send it again,
-to any member, if it got no answer or wants the result. An accepted job is on every member's disk.
+to any member, if it got no answer or wants the result. An accepted job is on most voters' disks.
 It gets one result, but runs again if its worker is lost, so it must be safe to repeat. Finished
 jobs are never forgotten.
 
@@ -112,7 +112,8 @@ async def answer(replica: Replica[Jobs], client: trio.SocketStream) -> None:
         while b"\n" not in line and (data := await client.receive_some(MAX_JOB)):
             if len(line := line + data) > MAX_JOB:
                 return await client.send_all(f"refused: over {MAX_JOB} bytes\n".encode())
-        if job := line.partition(b"\n")[0].decode(errors="replace").strip():
+        # Without its newline, the job may have been cut short.
+        if b"\n" in line and (job := line.partition(b"\n")[0].decode(errors="replace").strip()):
             await replica.catch_up()
             if job not in replica.state.workers and job not in replica.state.results:
                 await submit(replica, "add", job)

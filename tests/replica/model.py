@@ -142,6 +142,7 @@ class Process:
             log.Log(host.store, self.run_job, host.store.open(), {}),
             machine.Machine([], host.apply, CODEC),
             model.max_payload,
+            lambda: None,
         )
         self.keeper = handover.LogKeeper(self.copy)
         self.start(self.copy.load())
@@ -196,7 +197,8 @@ class Process:
             self.leave_mesh()
             self.task = None
         except history.Refused as error:
-            assert self.host.apply is history.old_apply, f"a member ended with {error!r}"
+            is_justified = self.host.apply is history.old_apply and str(error).startswith("new")
+            assert is_justified, f"a member ended with {error!r}"
             self.model.counts["members ended by apply"] += 1
             self.crash()
         self.collect()

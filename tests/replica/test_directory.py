@@ -99,6 +99,16 @@ def test_damage_is_either_harmless_or_an_error_that_names_the_file(name, harm, t
     assert noticed > 10
 
 
+@posix_only
+def test_a_new_mark_changes_one_sector_so_a_power_cut_cannot_tear_it(tmp_path):
+    with filled(tmp_path) as directory:
+        for position in range(23, 60):
+            before = (tmp_path / "mark.db").read_bytes()
+            directory.append(position, b"more")
+            pairs = enumerate(zip(before, (tmp_path / "mark.db").read_bytes(), strict=True))
+            assert len({at // 512 for at, (old, new) in pairs if old != new}) == 1
+
+
 def test_a_deleted_log_is_not_taken_for_an_empty_directory(tmp_path):
     with filled(tmp_path):
         pass
@@ -138,7 +148,7 @@ def test_a_newer_format_is_refused_with_both_versions(tmp_path):
 
 def test_a_directory_in_use_is_refused(tmp_path):
     with filled(tmp_path) as store:
-        with pytest.raises(OSError, match=r"mark\.db is in use") as refusal:
+        with pytest.raises(OSError, match="is in use by another member") as refusal:
             read(tmp_path)
         store.append(23, b"goes on")
     assert refusal.value.errno == errno.EBUSY

@@ -110,6 +110,18 @@ async def test_a_refused_command_does_nothing(autojump_clock):
         assert sorted(await members.state(1)) == [letter * 4900 for letter in "abc"]
 
 
+async def test_a_round_fits_the_member_with_the_least_max_payload(autojump_clock):
+    async with open_members(start=False) as members:
+        members.start(0)
+        members.start(1, 2, settings=Settings(max_payload=4096))
+        await members.together(0, 1, 2)
+        number = members[0].generation.number
+        async with trio.open_nursery() as nursery:
+            for n in range(10):
+                nursery.start_soon(members[0].submit, str(n) * 1000)
+        assert members[0].generation.number == number
+
+
 async def test_waiting_commands_are_bounded_and_keep_their_order(autojump_clock, monkeypatch):
     class Counting:
         encoded, decode = 0, staticmethod(Settings().codec.decode)

@@ -20,6 +20,6 @@ def recover(directory: Path) -> int:
         f"{printable(str(directory))} now starts a new team, with the state that it had at entry "
         f"{position:,}, in generation {generation}.\n"
         "Stop every member of the old team. Then start one voter with this directory, and every "
-        "other member with an empty one."
+        "other member with an empty one. The new team begins once every voter has started."
     )
     return 0

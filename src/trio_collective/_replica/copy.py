@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
 from typing import Final
 
 import trio
@@ -14,9 +15,13 @@ logger: Final = logging.getLogger("trio_collective")
 
 
 class Copy:
-    def __init__(self, log: Log, machine: Machine, max_payload: int) -> None:
+    def __init__(
+        self, log: Log, machine: Machine, max_payload: int, changed: Callable[[], None]
+    ) -> None:
         self.log, self.machine, self.max_payload = log, machine, max_payload
-        self.requests = Requests(log.token)
+        self.requests, self._changed = Requests(log.token), changed
+        #: The least `max_payload` of any member of the generation.
+        self.common_payload = max_payload
         #: What the user reads. It is the machine's state, except while the machine has gone back to
         #: another member's older snapshot, and is on its way to where it was.
         self.state, self._shown_position = machine.state, machine.position
@@ -77,6 +82,7 @@ class Copy:
     def _show(self) -> None:
         if self.machine.position >= self._shown_position:
             self.state, self._shown_position = self.machine.state, self.machine.position
+            self._changed()
 
     def _check_settled(self) -> None:
         if self.machine.errors and self.machine.position <= self.log.settled:

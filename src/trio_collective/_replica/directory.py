@@ -34,6 +34,8 @@ _TO_REJOIN: Final = "If other members have the state, empty this directory, and 
 _TO_RECOVER: Final = (
     "Put a backup alone in an empty directory, or delete mark.db to accept the loss"
 )
+_WITHOUT_MARK: Final = f"{_TO_REJOIN}. If not, delete this file and run `trio-collective recover`"
+_IN_USE: Final = "is in use by another member. Stop that one, or give each a directory of its own"
 
 
 @attrs.frozen
@@ -66,7 +68,7 @@ class Directory:
             ValueError: It has a newer format, or it is a backup and `backup` is false.
         """
         _make_directory(self.path)
-        with _naming(self._mark_file):
+        with _naming(self._mark_file, _WITHOUT_MARK):
             mark = self._take_lock()
         with _naming(self.log_file):
             contents = self._read() if self.log_file.exists() else Contents()
@@ -135,7 +137,7 @@ class Directory:
         lock = self._lock = self._connect(self._mark_file)
         lock.execute(f"PRAGMA synchronous = {self._synchronous}")
         lock.execute(f"CREATE TABLE IF NOT EXISTS mark {_COLUMNS}")
-        # The mark is one short row that is overwritten in place, so it needs no journal.
+        # The mark is a row of fixed size that is overwritten within a sector. It needs no journal.
         lock.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT"
         )
@@ -143,7 +145,7 @@ class Directory:
         return json.loads(rows[0]) if rows else None
 
     def _set_mark(self, position: int) -> None:
-        with _naming(self._mark_file):
+        with _naming(self._mark_file, _WITHOUT_MARK):
             _insert(self._lock, "mark", 0, b"[%20d, %20d]" % (self._version, position))
 
     def _read(self) -> Contents:
@@ -193,7 +195,9 @@ class Directory:
             path.touch(mode=0o600, exist_ok=False)
         # Only the lock must not wait: a backup's reader can hold up the log for a moment.
         timeout = 0 if path == self._mark_file else 5
-        connection = sqlite3.connect(path, timeout, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(
+            path, timeout=timeout, isolation_level=None, check_same_thread=False
+        )
         self._connections.callback(connection.close)
         return connection
 
@@ -211,7 +215,8 @@ def _make_directory(directory: Path) -> None:
 
 
 def _checksum(number: int, data: bytes) -> int:
-    return zlib.crc32(data, zlib.crc32(b"%d" % number))
+    # With this bit set, SQLite stores every checksum in as many bytes, so the mark never moves.
+    return zlib.crc32(data, zlib.crc32(b"%d" % number)) | 2**32
 
 
 def _insert(database: sqlite3.Connection, table: str, number: int, data: bytes) -> None:
@@ -230,12 +235,12 @@ def _rows(database: sqlite3.Connection, table: str) -> dict[int, bytes]:
     return rows
 
 
-def _damage(path: Path, reason: str, advice: str = _TO_REJOIN) -> OSError:
+def _damage(path: Path, reason: str, advice: str) -> OSError:
     return OSError(errno.EIO, f"{path} is damaged: {printable(reason)}. {advice}")
 
 
 @contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _naming(path: Path, advice: str = _TO_REJOIN) -> Iterator[None]:
     """Turn SQLite's errors, which name no file, into an `OSError` that does."""
     try:
         yield
@@ -243,9 +248,9 @@ def _naming(path: Path) -> Iterator[None]:
     except (sqlite3.Error, UnicodeDecodeError) as error:
         match getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF:
             case sqlite3.SQLITE_BUSY:
-                raise OSError(errno.EBUSY, f"{path} is in use by another process") from None
+                raise OSError(errno.EBUSY, f"{path.parent} {_IN_USE}") from None
             case sqlite3.SQLITE_FULL:
                 raise OSError(errno.ENOSPC, f"cannot write {path}: the disk is full") from error
             case sqlite3.SQLITE_CORRUPT | sqlite3.SQLITE_NOTADB | sqlite3.SQLITE_ERROR:
-                raise _damage(path, str(error)) from None
+                raise _damage(path, str(error), advice) from None
         raise OSError(errno.EIO, f"cannot use {path}: {error}") from error

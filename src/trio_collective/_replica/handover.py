@@ -54,6 +54,7 @@ class LogKeeper:
         gathered = await group.all_gather(_STANDING.pack(*here))
         standings = [_Standing(*_STANDING.unpack(one)) for one in gathered]
         newest = standings[source]
+        copy.common_payload = min(one.max_payload for one in standings)
         # A copy from an unfinished founding may have the team's lineage, and yet another history.
         team = record.team if record.established else None
         starts = [
@@ -63,7 +64,7 @@ class LogKeeper:
         parts = []
         if any(start != records[source].position for start in starts):
             parcels = self._parcels(starts) if group.index == source else []
-            piece = min(_PIECE, *(one.max_payload for one in standings))
+            piece = min(_PIECE, copy.common_payload)
             parts = _unpack(await _scatter_long(group, source, parcels, piece))
 
         # Nothing waits from here until the write is queued, so a cancellation changes all or none.

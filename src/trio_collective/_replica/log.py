@@ -40,8 +40,8 @@ class Log:
             if found != owner[key]:
                 raise ValueError(
                     f"{directory.path} belongs to a member with {key}={found!r}, and this one "
-                    f"has {key}={owner[key]!r}. Each member needs a directory of its own; to move "
-                    "a team or change its voters, see `trio-collective recover`"
+                    f"has {key}={owner[key]!r}. Start it with the {key} that it had, or with the "
+                    "directory that is its own"
                 )
         self.directory, self._run, self._owner = directory, run, owner
         self._record = Record(**header.get("record", {}))

@@ -87,7 +87,7 @@ async def open_replica(
         async with open_block_nursery() as nursery:
             nursery.start_soon(disk.serve, files.close)
             log = Log(files, disk.run, await disk.run(files.open), owner)
-            copy = Copy(log, machine, settings.max_payload)
+            copy = Copy(log, machine, settings.max_payload, progress.changed)
             await copy.load()
             nursery.start_soon(_store_settled, log, progress)
             yield LogKeeper(copy)
@@ -130,7 +130,10 @@ async def _take_part(member: Member, disk: Disk, copy: Copy, progress: Progress)
                     async with generation as mesh:
                         await _run_generation(generation, mesh, copy, progress)
             except CollectiveErrorGroup as error:
-                error.add_note(f"this member's directory is {copy.log.directory.path}")
+                note = f"this member's directory is {copy.log.directory.path}"
+                if copy.log.record.is_restored:
+                    note += ", which was recovered: start all the other voters, with empty ones"
+                error.add_note(note)
                 raise
             return
         logger.warning(

@@ -65,11 +65,11 @@ class Requests:
             self._bytes -= len(submission.packed) + _OVERHEAD
 
     def unapplied(self, limit: int) -> bytes:
-        """The oldest commands that are not yet applied, as many as fit in `limit` bytes."""
-        chosen = []
+        """The oldest commands that are not yet applied, as many as fit, and at least one."""
+        chosen: list[bytes] = []
         for submission in self.submissions.values():
             if submission.outcome is None:
-                if (limit := limit - len(submission.packed)) < 0:
+                if (limit := limit - len(submission.packed)) < 0 and chosen:
                     break
                 chosen.append(submission.packed)
         return b"".join(chosen)

@@ -58,7 +58,7 @@ async def make_rounds(
 ) -> None:
     """Go on until a stop is requested. The whole log must have been applied."""
     log, machine, requests = copy.log, copy.machine, copy.requests
-    room = min(MAX_BYTES + HEADROOM, copy.max_payload) - _HEAD.size
+    room = min(MAX_BYTES + HEADROOM, copy.common_payload) - _HEAD.size
     earlier_reads, rang, entry = requests.reads_confirmed, False, b""
     while True:
         reads, saving = requests.reads_asked, bool(machine.errors) or log.is_long

@@ -111,6 +111,10 @@ async def test_a_client_cannot_upset_a_member(autojump_clock):
     async with open_service(1):
         assert await ask(door_of(0), "x" * 1001) == "refused: over 1000 bytes"
         assert await ask(door_of(0), "") == ""
+        async with await trio.open_tcp_stream(*door_of(0)) as stream:
+            await stream.send_all(b"cut sho")
+            await stream.send_eof()
+            assert await stream.receive_some() == b""
         assert await ask(door_of(0), " hello\r") == "accepted"
         assert await result(door_of(0), "hello") == "done HELLO"
 
