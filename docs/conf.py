@@ -27,3 +27,13 @@ with mock(["torch"]):
 
 # The inventory lists the names of trio's to which we link, so that a build needs no network.
 intersphinx_mapping = {"trio": ("https://trio.readthedocs.io/en/stable/", "trio.inv")}
+
+
+def hide_generator(app, what, name, obj, options, signature, returns):
+    """A context manager is written as a generator, whose return type would mislead the reader."""
+    is_block = what == "function" and "AsyncIterator" in (returns or "")
+    return signature, None if is_block else returns
+
+
+def setup(app):
+    app.connect("autodoc-process-signature", hide_generator)

@@ -20,9 +20,9 @@ from trio_collective._team.messages import (
     VERSION,
     WAITING,
     Introduction,
+    MemberStatus,
     Proposal,
     Roster,
-    Status,
     read_introduction,
     read_offer,
     read_roster,
@@ -98,7 +98,7 @@ async def _meet(mode, lines):
 
 def _seeds():
     hello = Introduction(VERSION, PEER, "", VOTERS, patience=1000)
-    fresh = Status(PEER, WAITING, reach=(YOU,), port=1, leader=YOU)
+    fresh = MemberStatus(PEER, WAITING, reach=(YOU,), port=1, leader=YOU)
     record = Record(7, True, 2, 2)
     old = attrs.evolve(fresh, record=record, began=2, since=(1, 0), newest=(7, 2))
     leading = attrs.evolve(old, able=True, leader=PEER)

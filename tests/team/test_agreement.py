@@ -4,7 +4,7 @@ import pytest
 
 from trio_collective._team.agreement import Agreement
 from trio_collective._team.explaining import explain_wait
-from trio_collective._team.messages import MAX_MEMBERS, WAITING, Status
+from trio_collective._team.messages import MAX_MEMBERS, WAITING, MemberStatus
 from trio_collective._team.safety import Offer, Record, judge
 
 OURS, THEIRS = Record(5, True, 3, 3, 10), Record(6, True, 9, 9, 99)
@@ -18,7 +18,9 @@ def leader_among(records, voters):
     leader = Agreement(lives[0], listed, records[0], durable=True)
     leader.update(phase=WAITING, port=1)
     for life, record in zip(lives[1:], records[1:], strict=True):
-        leader.hear(Status(life, WAITING, record, reach=tuple(lives), port=1, leader=lives[0]))
+        leader.hear(
+            MemberStatus(life, WAITING, record, reach=tuple(lives), port=1, leader=lives[0])
+        )
     leader.step(0)
     return leader
 

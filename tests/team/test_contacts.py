@@ -21,9 +21,9 @@ from trio_collective._team.messages import (
     VERSION,
     WAITING,
     Introduction,
+    MemberStatus,
     Proposal,
     Roster,
-    Status,
     read_status,
 )
 from trio_collective._team.safety import Offer, Record
@@ -249,9 +249,9 @@ ME = "a:1#t"
     ids=lambda fields: ", ".join(fields),
 )
 def test_a_status_that_breaks_a_rule_is_refused(fields):
-    assert read_status(records.dumps(Status(ME)), ME) == Status(ME)
+    assert read_status(records.dumps(MemberStatus(ME)), ME) == MemberStatus(ME)
     with pytest.raises(WireError):
-        read_status(records.dumps(Status(**{"life": ME} | fields)), ME)
+        read_status(records.dumps(MemberStatus(**{"life": ME} | fields)), ME)
 
 
 def test_every_record_is_specified_with_its_keys():
@@ -263,7 +263,7 @@ def test_every_record_is_specified_with_its_keys():
         cls.__name__: [
             field.name + "?" * (field.default is not attrs.NOTHING) for field in attrs.fields(cls)
         ]
-        for cls in (Introduction, Status, Record, Proposal, Offer, Roster)
+        for cls in (Introduction, MemberStatus, Record, Proposal, Offer, Roster)
     }
 
 

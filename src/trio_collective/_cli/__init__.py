@@ -44,13 +44,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _start_ranks(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     if sys.platform == "win32":
         parser.error("starting ranks needs a POSIX system")
-    from .job import Job
+    from .job import LocalJob
     from .run import run
 
     if options.action == "check":
-        return run(Job(_check_command(options.timeout), options.size, _GRACE, label_stdout=False))
+        return run(
+            LocalJob(_check_command(options.timeout), options.size, _GRACE, label_stdout=False)
+        )
     command = _command(parser, options, "run -n 4 python program.py")
-    job = Job(command, options.size, options.grace, restarts=options.restart)
+    job = LocalJob(command, options.size, options.grace, restarts=options.restart)
     if options.trace is None:
         return run(job)
     from .trace import run_traced

@@ -34,7 +34,7 @@ _LAST_OUTPUT_TIME = 2.0
 
 
 @attrs.frozen
-class Job:
+class LocalJob:
     """What `run` is asked to do."""
 
     command: tuple[str, ...]
@@ -47,7 +47,7 @@ class Job:
     variables: Mapping[str, str] = attrs.Factory(dict)
 
 
-async def supervise(job: Job, from_launcher: int, notes: FailureNotes) -> int:
+async def supervise(job: LocalJob, from_launcher: int, notes: FailureNotes) -> int:
     """Run the job and return its status. `from_launcher` is a pipe of signal numbers."""
     with (
         reserve_port() as rendezvous,
@@ -84,7 +84,7 @@ def reserve_port() -> socket.socket:
 
 
 def _variables_by_rank(
-    job: Job, notes: FailureNotes, rendezvous_port: int, master_port: int
+    job: LocalJob, notes: FailureNotes, rendezvous_port: int, master_port: int
 ) -> list[dict[str, str]]:
     shared = {
         "PYTHONUNBUFFERED": "1",  # Python would hold back output that goes to a pipe.
@@ -116,7 +116,7 @@ class _Supervisor:
     job is ending, for whatever reason, none is started.
     """
 
-    def __init__(self, job: Job, notes: FailureNotes, variables: list[dict[str, str]]) -> None:
+    def __init__(self, job: LocalJob, notes: FailureNotes, variables: list[dict[str, str]]) -> None:
         self.status = 0
         self._job = job
         self._notes = notes
@@ -335,7 +335,7 @@ class _Supervisor:
             await self._stderr.write(self, "trio-collective: ", text + "\n")
 
 
-def _explain_start_error(job: Job, error: OSError) -> tuple[int, str]:
+def _explain_start_error(job: LocalJob, error: OSError) -> tuple[int, str]:
     """The status that a shell would give, and the reason."""
     program = job.command[0]
     if error.errno == errno.EMFILE:

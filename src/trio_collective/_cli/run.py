@@ -19,13 +19,13 @@ from typing import NoReturn
 import trio
 
 from .._core import FailureNotes
-from .job import STOP_SIGNALS, Job, supervise
+from .job import STOP_SIGNALS, LocalJob, supervise
 from .processes import adopt_orphans, describe_exit, find_groups, shell_status, signal_groups
 
 _FORWARDED = {*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP}
 
 
-def run(job: Job) -> int:
+def run(job: LocalJob) -> int:
     """Run the job to its end, and return the status to exit with."""
     _fill_standard_descriptors()
     # What is ignored already, as under nohup, stays ignored, for the ranks too.
@@ -48,7 +48,7 @@ def _held(signals: set[signal.Signals]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _run_supervisor(job: Job, handled: set[signal.Signals]) -> int:
+def _run_supervisor(job: LocalJob, handled: set[signal.Signals]) -> int:
     descriptor, name = tempfile.mkstemp(prefix="trio-collective-")
     os.close(descriptor)
     notes = Path(name)
@@ -81,7 +81,7 @@ def _do_nothing(number: int, frame: object) -> None:
 
 
 def _be_supervisor(
-    job: Job, from_launcher: int, notes: Path, blocked: set[signal.Signals]
+    job: LocalJob, from_launcher: int, notes: Path, blocked: set[signal.Signals]
 ) -> NoReturn:
     status = 1
     try:

@@ -1,8 +1,8 @@
 """How members come to try the same generation, and how their loops end. It has no I/O.
 
-Each member publishes one `Status`, and hears the latest of every member that it can reach. What it
-hears may be stale and may skip statuses, but never goes backwards. `step` works out this member's
-own status from those, and from the time.
+Each member publishes one `MemberStatus`, and hears the latest of every member that it can reach.
+What it hears may be stale and may skip statuses, but never goes backwards. `step` works out this
+member's own status from those, and from the time.
 
 A voter that reaches enough members for a generation says that it is able, and everyone follows the
 oldest able voter that it hears. That leader proposes members and a number, once they all wait and
@@ -28,8 +28,8 @@ from .messages import (
     STOPPED,
     WAITING,
     Life,
+    MemberStatus,
     Proposal,
-    Status,
     address_of,
 )
 from .newcomers import Suspects
@@ -42,7 +42,7 @@ GATHERING_TIME: Final = 0.7
 UNHURRIED: Final = 0.25
 
 
-def delay_for(known: Status, status: Status, listener: Life) -> float:
+def delay_for(known: MemberStatus, status: MemberStatus, listener: Life) -> float:
     """How long the change from `known` to `status` may take to move `listener`.
 
     Only speed depends on this. A regroup goes through the leader, and so costs a few messages for
@@ -59,12 +59,12 @@ def delay_for(known: Status, status: Status, listener: Life) -> float:
     return UNHURRIED / 10 if reaches_more or not status.leader else UNHURRIED
 
 
-def _news(one: Status) -> object:
+def _news(one: MemberStatus) -> object:
     ending = one.ending and (one.ending, one.entering)
     return one.able, one.is_willing, one.phase == GONE, one.since, one.blamed, ending
 
 
-def _precedence(one: Status) -> tuple[object, ...]:
+def _precedence(one: MemberStatus) -> tuple[object, ...]:
     """Orders the able voters by what each says itself, or two could follow each other for ever."""
     return one.since or (math.inf, 0), one.address
 
@@ -76,8 +76,8 @@ class Agreement:
         self.life, self.durable = life, durable
         #: The place of each voter's address in this member's list.
         self.listed = {address: place for place, address in enumerate(listed)}
-        self.status = Status(life, record=attrs.evolve(record, position=0))
-        self.heard: dict[Life, Status] = {}
+        self.status = MemberStatus(life, record=attrs.evolve(record, position=0))
+        self.heard: dict[Life, MemberStatus] = {}
         #: The members of the generation that `status.began` names.
         self.members: frozenset[Life] = frozenset()
         #: Whether this member's copy went through a recovery that no generation has told it of.
@@ -113,7 +113,7 @@ class Agreement:
                 self.status = attrs.evolve(self.status, **changes)
                 return
 
-    def hear(self, other: Status) -> None:
+    def hear(self, other: MemberStatus) -> None:
         self.heard[other.life] = other
         if GONE not in (other.phase, self.status.phase):
             self._met.add(other.life)
@@ -234,7 +234,7 @@ class Agreement:
         team = team_among(self.everyone(), self.listed) if self.durable else None
         return team is not None and self.status.record.belongs_elsewhere(team)
 
-    def busy_members(self) -> list[Status]:
+    def busy_members(self) -> list[MemberStatus]:
         """The members of the last generation that have yet to come round their loops."""
         busy = [one for one in self.heard.values() if one.is_willing and one.phase != WAITING]
         return [s for s in busy if s.record.promised <= self._latest[1] and self._is_member(s)]
@@ -248,16 +248,16 @@ class Agreement:
             return True
         return one.record.promised == number and one.phase != INSIDE
 
-    def companions(self) -> list[Status]:
+    def companions(self) -> list[MemberStatus]:
         """Those that are heard, and that an ending of this member's team concerns."""
         return [one for one in self.heard.values() if one.life in self._met]
 
-    def everyone(self) -> list[Status]:
+    def everyone(self) -> list[MemberStatus]:
         return [self.status, *self.heard.values()]
 
     # Leading
 
-    def _candidates(self) -> list[Status]:
+    def _candidates(self) -> list[MemberStatus]:
         """The others that this voter could choose."""
         me = self.status
         team = team_among(self.everyone(), self.listed) if self.durable else None
@@ -269,10 +269,10 @@ class Agreement:
             and (team is None or not one.record.belongs_elsewhere(team))
         ]
 
-    def _is_candidate(self, one: Status) -> bool:
+    def _is_candidate(self, one: MemberStatus) -> bool:
         return one.is_willing and (one.phase != OUTSIDE or self._is_member(one))
 
-    def _less_suspects(self, others: list[Status]) -> list[Status]:
+    def _less_suspects(self, others: list[MemberStatus]) -> list[MemberStatus]:
         """Leave out those that are put off, and try the other suspects one at a time."""
         # One that has not heard of the latest generation may be frozen.
         suspects = [s for s in others if s.address in self._suspects and s.newest >= self._latest]
@@ -281,7 +281,7 @@ class Agreement:
         ]
         return [one for one in others if one.address not in self._suspects] + due[:1]
 
-    def _would_admit(self, others: list[Status]) -> bool:
+    def _would_admit(self, others: list[MemberStatus]) -> bool:
         """Only the next leader stops a generation for a newcomer, as it alone knows its choice."""
         me = self.status
         is_running = self.accepted is not None and me.began == self.accepted.number
@@ -292,14 +292,14 @@ class Agreement:
         waiting.sort(key=self._preference)
         return bool(choose_more(members, self._less_suspects(waiting)))
 
-    def _has_gathered(self, needed: list[Status]) -> bool:
+    def _has_gathered(self, needed: list[MemberStatus]) -> bool:
         if not needed or self.durable or team_among(needed, self.listed) is not None:
             self._gathered_at = math.inf
             return bool(needed)
         self._gathered_at = min(self._gathered_at, self._now + GATHERING_TIME)
         return self._has_passed(self._gathered_at)
 
-    def _propose(self, others: list[Status]) -> None:
+    def _propose(self, others: list[MemberStatus]) -> None:
         if any(one.reaches(self.status) for one in self.busy_members()):
             return
         others = sorted(others, key=self._preference)
@@ -319,7 +319,7 @@ class Agreement:
         number = 1 + max(one.record.promised for one in chosen)
         self.update(proposal=Proposal(number, {one.life: one.port for one in chosen}))
 
-    def _is_ready(self, one: Status) -> bool:
+    def _is_ready(self, one: MemberStatus) -> bool:
         # A member's status from before the last generation says that it waits, too.
         is_stale = one.life in self.members and one.record.promised < self.status.began
         return one.phase == WAITING and one.leader == self.life and not is_stale
@@ -345,7 +345,7 @@ class Agreement:
             self._suspects.add(self._newcomers, self._now, wasted, timed_out=timed_out)
             self.update(proposal=None)
 
-    def _may_take_part(self, one: Status, proposal: Proposal) -> bool:
+    def _may_take_part(self, one: MemberStatus, proposal: Proposal) -> bool:
         """Whether it is inside this member's proposal, or can still take it up."""
         if not one.is_willing or proposal.ports.get(one.life) != one.port:
             return False
@@ -360,7 +360,7 @@ class Agreement:
 
     # Reading statuses
 
-    def _is_behind(self, one: Status) -> bool:
+    def _is_behind(self, one: MemberStatus) -> bool:
         """Whether it missed the latest generation. Its status may be from just before that."""
         me = self.status
         ran_the_latest = me.copy == (me.record.team, me.began) == self._latest
@@ -368,15 +368,15 @@ class Agreement:
             return False
         return one.since is None or (one.record.team, one.record.synced) < self._latest
 
-    def _is_member(self, one: Status) -> bool:
+    def _is_member(self, one: MemberStatus) -> bool:
         return not self._is_behind(one) and one.address not in self._suspects
 
-    def _age(self, one: Status) -> tuple[object, ...]:
+    def _age(self, one: MemberStatus) -> tuple[object, ...]:
         """Gives the order of ranks. Of those that join together, the voters come first."""
         since = None if self._is_behind(one) else one.since
         return since or (math.inf, 0), self.listed.get(one.address, math.inf), one.address
 
-    def _preference(self, one: Status) -> tuple[object, ...]:
+    def _preference(self, one: MemberStatus) -> tuple[object, ...]:
         """Says who is kept, of two that do not reach each other."""
         put_off = self._suspects.put_off_until(one.address)
         has_no_vote = one.address not in self.listed

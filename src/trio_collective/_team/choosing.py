@@ -10,21 +10,21 @@ import itertools
 from collections.abc import Collection, Iterable, Sequence
 from typing import Final
 
-from .messages import MAX_MEMBERS, Status
+from .messages import MAX_MEMBERS, MemberStatus
 from .safety import majority_team, may_begin
 
 #: Sets of voters that are tried. That is all there are, for up to 13 voters.
 _MOST_TRIES: Final = 1000
 
 
-def team_among(statuses: Iterable[Status], listed: Collection[str]) -> int | None:
+def team_among(statuses: Iterable[MemberStatus], listed: Collection[str]) -> int | None:
     """The team that a majority of the listed voters remember, as far as these statuses show."""
     return majority_team([one.record for one in statuses if one.address in listed], len(listed))
 
 
 def choose_needed(
-    leader: Status, others: Sequence[Status], listed: Collection[str], *, durable: bool
-) -> list[Status]:
+    leader: MemberStatus, others: Sequence[MemberStatus], listed: Collection[str], *, durable: bool
+) -> list[MemberStatus]:
     """Members that are just enough for a generation, or none. `others` has the preferred first."""
     voters = [one for one in others if one.address in listed]
     team = team_among([leader, *voters], listed)
@@ -39,8 +39,11 @@ def choose_needed(
 
 
 def _choose_without_majority(
-    voters: list[Status], others: Sequence[Status], listed: Collection[str], durable: bool
-) -> list[Status]:
+    voters: list[MemberStatus],
+    others: Sequence[MemberStatus],
+    listed: Collection[str],
+    durable: bool,
+) -> list[MemberStatus]:
     """Every voter, and a holder of the newest copy that any of them hears of."""
     newest = max(one.newest for one in voters)
     for holder in [*voters, *others]:
@@ -50,7 +53,7 @@ def _choose_without_majority(
     return []
 
 
-def _can_begin(members: Sequence[Status], listed: Collection[str], durable: bool) -> bool:
+def _can_begin(members: Sequence[MemberStatus], listed: Collection[str], durable: bool) -> bool:
     lives = {one.life for one in members}
     voters = [one.record for one in members if one.address in listed]
     return (
@@ -60,7 +63,9 @@ def _can_begin(members: Sequence[Status], listed: Collection[str], durable: bool
     )
 
 
-def choose_more(chosen: Sequence[Status], others: Iterable[Status]) -> list[Status]:
+def choose_more(
+    chosen: Sequence[MemberStatus], others: Iterable[MemberStatus]
+) -> list[MemberStatus]:
     """Those of `others`, in turn, that reach all the chosen members and each other."""
     lives = {one.life for one in chosen}
     heard_by_all = frozenset.intersection(*(one.hears for one in chosen))

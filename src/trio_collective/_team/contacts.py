@@ -23,7 +23,7 @@ from .messages import (
     MAX_MESSAGE,
     Introduction,
     Life,
-    Status,
+    MemberStatus,
     address_of,
     read_introduction,
     read_status,
@@ -62,8 +62,8 @@ class _Listener:
     life: Life
     scope: trio.CancelScope
     #: The last status that was given to its connection, and the last that was written in full.
-    knows: Status | None = None
-    written: Status | None = None
+    knows: MemberStatus | None = None
+    written: MemberStatus | None = None
     next_message: hooks.RoutineTimer = attrs.Factory(hooks.RoutineTimer)
 
 
@@ -210,7 +210,7 @@ class Contacts:
             # Not a dispute: a name may for a while resolve to what is now another pod's address.
             raise HungUp(f"the member there has the address {found}")
 
-    def _take(self, status: Status) -> None:
+    def _take(self, status: MemberStatus) -> None:
         known = self._agreement.heard.get(status.life)
         self._agreement.hear(status)
         for life in status.hears - self._agreement.heard.keys():

@@ -6,7 +6,7 @@ from typing import Final
 from .._core import NoQuorum
 from .agreement import Agreement
 from .choosing import team_among
-from .messages import INSIDE, Status, address_of
+from .messages import INSIDE, MemberStatus, address_of
 
 _CUTS_SHOWN: Final = 8
 _BUSY_IN: Final = {
@@ -49,7 +49,7 @@ def _what_is_needed(agreement: Agreement, counted: int, team: int) -> str:
     )
 
 
-def _why_not_counted(voter: Status, durable: bool) -> str:
+def _why_not_counted(voter: MemberStatus, durable: bool) -> str:
     if voter.record.established or voter.record.is_restored:
         what = "holds the state of another start of this team"
     else:
@@ -57,7 +57,7 @@ def _why_not_counted(voter: Status, durable: bool) -> str:
     return f"{voter.address} {what}, and does not count until a generation has given it the state"
 
 
-def _cuts(statuses: list[Status]) -> Iterator[str]:
+def _cuts(statuses: list[MemberStatus]) -> Iterator[str]:
     """The links that are missing between the others. This member has notes on its own."""
     lives = {one.life for one in statuses}
     for one in statuses[1:]:

@@ -65,7 +65,7 @@ class Proposal:
 
 
 @attrs.frozen
-class Status:
+class MemberStatus:
     """All that one member has to say. Each replaces the one before."""
 
     life: Life
@@ -121,7 +121,7 @@ class Status:
         """Orders the copies that would be a loss, across teams. It is zero for any other."""
         return (self.record.team, self.record.synced) if self.record.established else (0, 0)
 
-    def reaches(self, other: "Status") -> bool:
+    def reaches(self, other: "MemberStatus") -> bool:
         """Whether the two hear each other."""
         return other.life in self.hears and self.life in other.hears
 
@@ -147,8 +147,8 @@ def read_introduction(body: bytes) -> Introduction:
     return said
 
 
-def read_status(body: bytes, sender: Life) -> Status:
-    said: Status = records.loads(Status, body)
+def read_status(body: bytes, sender: Life) -> MemberStatus:
+    said: MemberStatus = records.loads(MemberStatus, body)
     if said.life != sender or said.phase not in (OUTSIDE, WAITING, INSIDE, GONE):
         raise records.WireError("another member's status, or one in no known phase")
     if said.ending not in ("", STOPPED, FINISHED):

@@ -14,7 +14,7 @@ import trio
 
 from .._core import InlineSocket
 from ._fabric import ANY, LOOPBACK, Process, is_loopback
-from ._tcp import Endpoint, SocketAddress, SocketOptions, Waiter, os_error
+from ._tcp import ConnectionEnd, SocketAddress, SocketOptions, Waiter, os_error
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -39,8 +39,8 @@ class FakeSocket(trio.socket.SocketType, InlineSocket):
         self._process = process
         self._options = options or SocketOptions()
         self._bound: SocketAddress | None = None
-        self._endpoint: Endpoint | None = None
-        self._backlog: deque[Endpoint] | None = None
+        self._endpoint: ConnectionEnd | None = None
+        self._backlog: deque[ConnectionEnd] | None = None
         self._acceptor = Waiter()
         self._did_shut_writing = False
         self._closed = False
@@ -140,7 +140,7 @@ class FakeSocket(trio.socket.SocketType, InlineSocket):
         if self._backlog is None:
             self._backlog = deque()
 
-    def admit(self, endpoint: Endpoint) -> None:
+    def admit(self, endpoint: ConnectionEnd) -> None:
         assert self._backlog is not None
         endpoint.set_keepalive(self._options.keepalive)
         self._backlog.append(endpoint)
@@ -174,7 +174,7 @@ class FakeSocket(trio.socket.SocketType, InlineSocket):
             self._endpoint = None
             raise os_error(endpoint.error)
 
-    def _dial(self, ip: str, port: int) -> Endpoint:
+    def _dial(self, ip: str, port: int) -> ConnectionEnd:
         self._check_open()
         if self._endpoint is not None or self.listening:
             raise os_error(errno.EISCONN)
@@ -188,7 +188,7 @@ class FakeSocket(trio.socket.SocketType, InlineSocket):
             local_ip = LOOPBACK if is_loopback(ip) else here.ip
         elif is_loopback(local_ip) and there is not here:
             raise os_error(errno.EINVAL)
-        self._endpoint = endpoint = Endpoint(
+        self._endpoint = endpoint = ConnectionEnd(
             (local_ip, local_port), (ip, port), fabric.hop(here, there), fabric.hop(there, here)
         )
         endpoint.set_keepalive(self._options.keepalive)
@@ -299,7 +299,7 @@ class FakeSocket(trio.socket.SocketType, InlineSocket):
         if self._closed:
             raise os_error(errno.EBADF)
 
-    def _connected_endpoint(self) -> Endpoint:
+    def _connected_endpoint(self) -> ConnectionEnd:
         self._check_open()
         if self._endpoint is None or not self._endpoint.connected:
             raise os_error(errno.ENOTCONN)

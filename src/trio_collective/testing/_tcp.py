@@ -110,10 +110,10 @@ _Segment = bytes | _Flag
 class ListeningSocket(Protocol):
     """A listening socket, as a connection sees it."""
 
-    def admit(self, endpoint: "Endpoint") -> None: ...
+    def admit(self, endpoint: "ConnectionEnd") -> None: ...
 
 
-class Endpoint:
+class ConnectionEnd:
     __slots__ = (
         "_back",
         "_dead",
@@ -138,7 +138,7 @@ class Endpoint:
         "remote",
         "writer",
     )
-    _peer: "Endpoint"
+    _peer: "ConnectionEnd"
 
     def __init__(self, local: SocketAddress, remote: SocketAddress, out: Hop, back: Hop) -> None:
         self.local = local
@@ -166,7 +166,7 @@ class Endpoint:
 
     def dial(self, find_listener: Callable[[SocketAddress], ListeningSocket | None]) -> None:
         """Start the handshake. `writer` is woken when it has succeeded or failed."""
-        self._peer = Endpoint(self.remote, self.local, self._back, self._out)
+        self._peer = ConnectionEnd(self.remote, self.local, self._back, self._out)
         self._peer._peer = self
         self._peer._find_listener = find_listener
         self._transmit(_Flag.SYN)
