@@ -102,12 +102,13 @@ class Rank:
 async def be_rank(rank, seed):
     luck = random.Random(seed)
     moving.RINGS &= seed % 4 != 3
+    link = "shared memory" if moving.RINGS else "unix socket"
     settings = Settings(window=luck.choice([2**16, 2**22, 2**26]))
     listener = await Listener.bind("127.0.0.1")
     say(listener.address)
     try:
         async with open_mesh(rank, listener, input().split(), settings=settings) as mesh:  # noqa: ASYNC250
-            assert {peer.link for peer in mesh.statistics().peers.values()} == {"shared memory"}
+            assert {peer.link for peer in mesh.statistics().peers.values()} == {link}
             await (worker := Rank(mesh, seed)).run(with_mail=seed % 2)
     except CollectiveErrorGroup as error:
         say(worker.checked, *(f"{type(cause).__name__}:{cause.rank}" for cause in causes(error)))
