@@ -23,7 +23,7 @@ def main():
     parser.add_argument("--works", default="", help="compare only works whose names match this")
     parser.add_argument("--baseline", type=Path, help="another version's src/, to compare with")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--plots", type=Path, default=Path("docs/plots"), metavar="FOLDER")
+    parser.add_argument("--plots", type=Path, default=Path("plots"), metavar="FOLDER")
     arguments = parser.parse_args()
 
     if arguments.against is None:
