@@ -31,8 +31,11 @@ def folder(tmp_path):
 
 
 def steady_lines(text):
-    """The lines of some output, without the host, process id and time that differ between runs."""
-    text = re.sub(r"\(\S+, pid \d+\)| in [\d.]+s$", "", text, flags=re.MULTILINE)
+    """The lines of some output, without the host, process id and time that differ between runs.
+
+    Versions of Python also differ in which lines of an exception group get a margin.
+    """
+    text = re.sub(r"\(\S+, pid \d+\)| in [\d.]+s$|\|", "", text, flags=re.MULTILINE)
     return {" ".join(line.split()) for line in text.splitlines()} - {"..."}
 
 

@@ -1,6 +1,7 @@
 """Checks of a caller's arguments, made before anything is sent."""
 
 import itertools
+import sys
 from collections import UserString
 from collections.abc import Iterable, Mapping, MappingView, Set, Sized
 from typing import Any
@@ -52,7 +53,11 @@ def is_ordered(values: object) -> bool:
 
 def is_array(value: object) -> bool:
     """Whether it is a numpy array, a tensor or another DLPack value. Nothing is imported."""
-    return hasattr(value, "__dlpack_device__")
+    if not hasattr(value, "__dlpack_device__"):
+        return False
+    # From numpy 2.6 its scalars speak DLPack too, but they must still reduce as Python's numbers.
+    numpy = sys.modules.get("numpy")
+    return numpy is None or not isinstance(value, numpy.generic)
 
 
 def as_list(values: Any, what: str, size: int) -> list[Any]:
