@@ -43,19 +43,21 @@ _programs_own = _SHORT
 _busy_until = _idle_at = 0.0
 #: When an awaited call last began or had a turn, unless the trio thread has slept since.
 _moving_at: float | None = None
-#: The trio thread's CPU time at its last late turn, and the process's when the last wait began.
-_own_cpu = _cpu_at_begin = 0.0
+#: The trio thread's CPU time at its last late turn, and the process's then or when a wait began.
+_own_cpu = _process_cpu = 0.0
 
 
 def begin_wait(job: object) -> None:
     """The caller must then discard `job` from `awaited`, and call `restore`."""
-    global _moving_at, _cpu_at_begin
+    global _moving_at, _process_cpu
+    now = perf_counter()
+    if now >= _busy_until:
+        # First, or the trio thread could take the caller's earlier work for a busy thread's.
+        _process_cpu = process_time()
     awaited.add(job)
-    _moving_at = now = perf_counter()
+    _moving_at = now
     if now < _busy_until:
         _shorten(now)
-    else:
-        _cpu_at_begin = process_time()
 
 
 def restore() -> None:
@@ -75,7 +77,7 @@ def note_turn(*, was_woken: bool) -> None:
     _moving_at = now = perf_counter()
     interval = sys.getswitchinterval()
     is_late = before is not None and interval > _SHORT and now - before > 0.8 * interval
-    if is_late and _another_thread_ran_for(interval / 2):
+    if is_late and _another_thread_ran_for(interval / 2) and awaited:
         _busy_until = now + _BUSY_FOR
     if now < _busy_until:
         _shorten(now)
@@ -84,13 +86,14 @@ def note_turn(*, was_woken: bool) -> None:
 
 
 def _another_thread_ran_for(seconds: float) -> bool:
-    """Whether the process has used so much CPU during this wait, and not on the trio thread.
+    """Whether the process has used so much CPU of late, and not on the trio thread.
 
     A turn is also late if it had much work of its own, or if another process had the core.
     """
-    global _own_cpu
-    before, _own_cpu = _own_cpu, thread_time()
-    return _own_cpu - before < seconds < process_time() - _cpu_at_begin
+    global _own_cpu, _process_cpu
+    own_before, process_before = _own_cpu, _process_cpu
+    _own_cpu, _process_cpu = thread_time(), process_time()
+    return _own_cpu - own_before < seconds < _process_cpu - process_before
 
 
 def before_sleep(deadline: float) -> float:
