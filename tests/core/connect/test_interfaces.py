@@ -372,3 +372,15 @@ async def test_an_address_that_cannot_be_read_names_the_cause_and_its_source(tex
         await run_hosts(launched(variables))
     with pytest.raises(ValueError, match=f"rendezvous is '{text}'.*{cause}"):
         await run_hosts(member(by_rendezvous, 1, 2, at=text))
+
+
+@seeds(2)
+async def test_on_rank_0_a_bind_with_one_port_goes_before_the_interface():
+    bind = f"0.0.0.0:{PORT}"
+    mains = [
+        member(by_rendezvous, 0, 2, bind=bind, variables=on_interface(0)),
+        member(by_rendezvous, 1, 2, after=2),
+    ]
+    *results, (leader, _) = await run_hosts(*mains, look_at_listeners)
+    assert_formed(results)
+    assert [port for _, port in leader] == [PORT]
