@@ -167,8 +167,10 @@ def test_a_handler_that_raises_just_after_a_call_completes_loses_nothing_in_sile
 
 def test_a_storm_of_raising_handlers_loses_and_repeats_no_mail():
     source = """
-        import random
+        import gc, random
         luck, got, armed = random.Random(0), [], False
+        # A handler may run inside a finaliser, where Python prints its exception and drops it.
+        gc.disable()
 
         def ring_if_armed(*_):
             if armed:
