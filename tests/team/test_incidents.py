@@ -333,11 +333,20 @@ def test_a_joiner_with_no_memory_for_the_state_ends_alone():
 # Frozen members
 
 
-@pytest.mark.parametrize(("setting", "used"), [({}, FROZEN_AFTER), ({"unresponsive": 7}, 7)])
-async def test_a_team_drops_frozen_members_by_default(setting, used):
+@pytest.mark.parametrize(("setting", "used"), [(None, FROZEN_AFTER), (7, 7), (math.inf, math.inf)])
+async def test_a_team_drops_frozen_members_by_default_and_obeys_any_other_limit(setting, used):
     with reserved() as address:
-        async with join_team(address, [address], settings=Settings(**setting)) as team:
+        async with join_team(address, [address], settings=Settings(unresponsive=setting)) as team:
             assert team._member.settings.unresponsive == used
+
+
+async def test_a_team_that_never_drops_frozen_members_still_outlives_a_crash(autojump_clock):
+    async with open_crew(3) as crew:
+        crew.start(0, 1, 2, settings=Settings(unresponsive=math.inf))
+        await crew.together(0, 1, 2)
+        crew.cluster.crash(0)
+        await crew.together(1, 2)
+        assert len(await crew.stop(1)) == 2
 
 
 FREEZABLE = """

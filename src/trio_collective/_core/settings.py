@@ -52,8 +52,8 @@ def _liveness(value: Duration) -> float:
     return as_seconds(value, "liveness")
 
 
-def _unresponsive(value: Duration) -> float:
-    return as_seconds(value, "unresponsive")
+def _unresponsive(value: Duration | None) -> float | None:
+    return None if value is None else as_seconds(value, "unresponsive")
 
 
 def _stall_warning(value: Duration) -> float:
@@ -118,8 +118,9 @@ class Settings:
     #: Seconds after which an unreachable host is `PeerLost`.
     liveness: float = attrs.field(default=30.0, converter=_liveness)
     #: Seconds after which a peer whose event loop has not answered is `PeerLost`, whether or not
-    #: a call waits for it.
-    unresponsive: float = attrs.field(default=math.inf, converter=_unresponsive)
+    #: a call waits for it. The default is never in a mesh, 300 in a team, and ``liveness`` in a
+    #: replica.
+    unresponsive: float | None = attrs.field(default=None, converter=_unresponsive)
     #: Whether to use shared memory with the ranks of this host that allow it too. A pair that
     #: cannot have it stays on its connection.
     shared_memory: bool = True
@@ -139,7 +140,7 @@ class Settings:
             raise ValueError("Wire.TS_COLLECTIVE cannot use TLS, since the Rust crate has none")
         if not isinstance(self.shared_memory, bool):
             raise TypeError(f"shared_memory must be True or False, not {self.shared_memory!r}")
-        if self.wire is not Wire.NATIVE and self.unresponsive < math.inf:
+        if self.wire is not Wire.NATIVE and self.unresponsive not in (None, math.inf):
             raise ValueError("Wire.TS_COLLECTIVE cannot ask whether a peer is unresponsive")
         if self.secret is None:
             return

@@ -182,7 +182,7 @@ class Contacts:
             return False
 
     async def _hear(self, contact: _Contact, talk: Conversation, other: Introduction) -> None:
-        agreement, patience = self._agreement, self._endpoint.settings.unresponsive
+        agreement, patience = self._agreement, self._endpoint.settings.unresponsive or math.inf
         self._check_identity(other, contact.address)
         contact.life, contact.expected, contact.host = other.life, other.life, talk.host
         self.disputes.pop(contact.address, None)

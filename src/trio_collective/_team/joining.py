@@ -52,12 +52,12 @@ async def open_member(
     give_up_after = as_seconds(give_up_after, "give_up_after")
     settings = Settings() if settings is None else settings
     is_usable = isinstance(settings, Settings) and settings.wire is Wire.NATIVE
-    if is_usable and math.isinf(settings.unresponsive):
+    if is_usable and settings.unresponsive is None:
         frozen_after = settings.liveness if durable else FROZEN_AFTER
         settings = attrs.evolve(settings, unresponsive=frozen_after)
 
     with await Endpoint.open(own, bind, settings, what=caller) as endpoint:
-        patience = math.ceil(1000 * min(endpoint.settings.unresponsive, 2**40))
+        patience = math.ceil(1000 * min(endpoint.settings.unresponsive or math.inf, 2**40))
         life = f"{own}#{secrets.token_hex(8)}"
         introduction = Introduction(VERSION, life, name, listed, patience, durable)
         async with (

@@ -13,7 +13,7 @@ import trio
 from trio_collective import ConnectTimeout, HandshakeError, Pickle, Settings, Wire, join_mesh
 from trio_collective._core.connect import credentials, joining
 from trio_collective._core.connect.attempt import Attempt
-from trio_collective._core.connect.stores import Invitation
+from trio_collective._core.connect.stores import Invitation, MasterKey
 from trio_collective._core.connect.variables import environment
 from trio_collective._core.opening import join_process_group
 
@@ -180,6 +180,23 @@ async def test_a_job_that_is_known_to_be_on_one_machine_listens_on_loopback_only
         return [host for host, _ in listening_on(0)]
 
     assert (await run_hosts(main, look))[1] == ["127.0.0.1"] * 2
+
+
+@pytest.mark.parametrize(("interface", "expected"), [("127.0.0.1", "127.0.0.1"), ("", "0.0.0.0")])
+@seeds(1)
+async def test_an_interface_on_loopback_keeps_torchs_store_there(interface, expected, monkeypatch):
+    async def serve(key, listen):
+        await listen(sockets := [])
+        with sockets[0]:
+            hosts.extend(host for host, _ in listening_on(0))
+        await trio.sleep_forever()
+
+    monkeypatch.setattr(MasterKey, "serve", serve)
+    hosts, variables = [], {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
+    variables |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}
+    variables["TRIO_COLLECTIVE_INTERFACE"] = interface
+    await run_hosts(member(by_store, 0, 2, variables=variables, timeout=5))
+    assert hosts == [expected]
 
 
 @seeds(1)

@@ -164,7 +164,8 @@ class _Running:
             raise state.error()
         alarm.set(math.inf)
         self._spawn("liveness", partial(watchdog.watch_hosts, settings.liveness))
-        self._spawn("responsiveness", partial(watchdog.watch_event_loops, settings.unresponsive))
+        unresponsive = settings.unresponsive or math.inf
+        self._spawn("responsiveness", partial(watchdog.watch_event_loops, unresponsive))
         state.open()
 
     async def end(self) -> None:
