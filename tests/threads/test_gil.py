@@ -21,11 +21,12 @@ from .transports import DEADLINE, in_threads
 
 
 @pytest.fixture(autouse=True)
-def own(monkeypatch):
+def own(monkeypatch, request):
     """The program's own interval. Python would round this one down if it were set again."""
     before = sys.getswitchinterval()
-    sys.setswitchinterval(0.0400015)
+    sys.setswitchinterval(getattr(request, "param", 0.0400015))
     monkeypatch.setattr(gil, "_busy_until", 0.0)
+    monkeypatch.setattr(gil, "_own_cpu", 1000.0)  # As an earlier mesh's thread may have left it.
     yield (interval := sys.getswitchinterval())
     after = sys.getswitchinterval()
     sys.setswitchinterval(before + 0.5e-6)
@@ -78,6 +79,8 @@ def test_a_call_that_is_slow_for_another_reason_leaves_the_interval_alone(mesh, 
     assert set(gauge.seen) == {own}
 
 
+# On a loaded machine, the busy thread would not get half of a longer interval in one piece.
+@pytest.mark.parametrize("own", [0.0050015], indirect=True)
 def test_a_busy_thread_is_found_and_each_call_then_restores_the_interval(mesh, own):
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         gil._busy_until = math.inf  # Here a busy thread keeps nobody waiting.

@@ -3,13 +3,17 @@
 The two threads take turns, so together they need one core. When every core has a rank, Linux can
 leave each rank's trio thread on another rank's core. The ranks then wait for each other's threads,
 and a small call takes more than twice as long. Since every core is equally busy, the kernel sees
-nothing to correct. So the trio thread moves itself. It pins nothing, and may be moved on at once.
+nothing to correct. So the trio thread moves itself, by allowing itself one core and then again all
+that it had. The kernel may move it on at once, but it remembers that list, so the thread will not
+use cores that its cgroup is given later.
 """
 
 import contextlib
 import ctypes
 import os
 import sys
+from collections.abc import Callable
+from pathlib import Path
 from time import perf_counter
 from typing import Final
 
@@ -17,16 +21,22 @@ from typing import Final
 _SHORTEST_PAUSE: Final = 0.005
 _LONGEST_PAUSE: Final = 1.0
 
-if sys.platform == "linux":
+if sys.platform == "linux" and sys.implementation.name == "cpython":
     # Unlike `CDLL`, this keeps the GIL during a call.
-    current_core = ctypes.PyDLL(None).sched_getcpu
+    current_core: Callable[[], int] = ctypes.PyDLL(None).sched_getcpu
 
     def _move_to(core: int) -> None:
-        with contextlib.suppress(OSError):  # A sandbox may forbid it.
+        with contextlib.suppress(OSError):
+            # A seccomp filter may kill the process for this call, as systemd's do by default, and
+            # there is no way to ask it first.
+            if b"\nSeccomp:\t0\n" not in Path("/proc/thread-self/status").read_bytes():
+                return
             allowed = os.sched_getaffinity(0)
             if core in allowed:
                 os.sched_setaffinity(0, {core})
-                os.sched_setaffinity(0, allowed)
+                # Anything else was set from outside in the meantime, as by `taskset`.
+                if os.sched_getaffinity(0) == {core}:
+                    os.sched_setaffinity(0, allowed)
 
 else:
 

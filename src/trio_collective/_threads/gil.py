@@ -47,6 +47,12 @@ _moving_at: float | None = None
 _own_cpu = _process_cpu = 0.0
 
 
+def begin_thread() -> None:
+    """A new trio thread counts its CPU time from zero, so the last one's reading is no use."""
+    global _own_cpu
+    _own_cpu = 0.0
+
+
 def begin_wait(job: object) -> None:
     """The caller must then discard `job` from `awaited`, and call `restore`."""
     global _moving_at, _process_cpu

@@ -256,6 +256,7 @@ class TrioThread(trio.abc.Clock, trio.abc.Instrument):
 
     def _run(self, started: Reply) -> None:
         _this_thread.runs_trio = True
+        gil.begin_thread()
         try:
             trio.run(self._serve, started, clock=self, instruments=[self])
         except BaseException as error:
