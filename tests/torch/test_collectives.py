@@ -293,6 +293,7 @@ def test_work_says_when_it_has_completed(job):
         assert not work.is_completed()
         job.meet()
     assert work.get_future().wait()[0] is tensor
+    work.wait()  # As on gloo, the future completes a moment before the work does.
     assert (work.is_completed(), work.is_success(), tensor.item()) == (True, True, 2)
 
 
