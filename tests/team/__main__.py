@@ -1,6 +1,7 @@
-"""Run one of the team's simulators over many seeds. One seed alone shows its traceback."""
+"""Run one of the team's simulators over many seeds. One seed alone shows its log and traceback."""
 
 import argparse
+import logging
 import sys
 import time
 from collections import Counter
@@ -17,6 +18,9 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the seed to begin with")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     arguments = parser.parse_args()
+    if arguments.seeds > 1:
+        # The members' warnings would bury the seeds that fail.
+        logging.getLogger().addHandler(logging.NullHandler())
 
     seen, failed, count, began = Counter(), [], 0, time.monotonic()
     for seed in range(arguments.first, arguments.first + arguments.seeds):
