@@ -31,6 +31,10 @@ from .support import (
     this_host,
 )
 
+needs_torch = pytest.mark.skipif(
+    importlib.util.find_spec("torch") is None, reason="torch is not installed"
+)
+
 
 @pytest.fixture(autouse=True)
 def without_threads(monkeypatch):
@@ -182,6 +186,7 @@ async def test_a_job_that_is_known_to_be_on_one_machine_listens_on_loopback_only
     assert (await run_hosts(main, look))[1] == ["127.0.0.1"] * 2
 
 
+@needs_torch
 @pytest.mark.parametrize(("interface", "expected"), [("127.0.0.1", "127.0.0.1"), ("", "0.0.0.0")])
 @seeds(1)
 async def test_an_interface_on_loopback_keeps_torchs_store_there(interface, expected, monkeypatch):
@@ -339,7 +344,7 @@ async def test_torchruns_store_without_torch_says_what_to_set(monkeypatch):
         await run_hosts(member(by_store, 1, 2, variables=variables))
 
 
-@pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="torch is not installed")
+@needs_torch
 def test_torchs_own_stores_work_and_print_nothing(tmp_path):
     """In a process of its own, to keep torch and its threads out of this one."""
     done = subprocess.run(
