@@ -333,10 +333,13 @@ def test_a_joiner_with_no_memory_for_the_state_ends_alone():
 # Frozen members
 
 
-@pytest.mark.parametrize(("setting", "used"), [(None, FROZEN_AFTER), (7, 7), (math.inf, math.inf)])
+@pytest.mark.parametrize(
+    ("setting", "used"),
+    [({}, FROZEN_AFTER), ({"unresponsive": 7}, 7), ({"unresponsive": math.inf}, math.inf)],
+)
 async def test_a_team_drops_frozen_members_by_default_and_obeys_any_other_limit(setting, used):
     with reserved() as address:
-        async with join_team(address, [address], settings=Settings(unresponsive=setting)) as team:
+        async with join_team(address, [address], settings=Settings(**setting)) as team:
             assert team._member.settings.unresponsive == used
 
 
