@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 
@@ -15,6 +16,7 @@ torch = pytest.importorskip("torch")
 import torch.distributed as dist  # noqa: E402
 
 import trio_collective as tc  # noqa: E402
+from trio_collective._core.engine.native import NativeSession  # noqa: E402
 
 from ..threads.signals import Signal, at_every_point, interrupt  # noqa: E402
 from .ranks import on_ranks  # noqa: E402
@@ -197,6 +199,23 @@ def test_a_rank_that_does_not_join_is_named(job):
         assert text.startswith("process group '1' could not be formed: rank 2 did not connect")
         assert cause.missing == (2,)
     job.meet()
+
+
+@on_ranks(2)
+def test_a_group_that_fails_at_once_on_a_quicker_rank_is_still_made(job):
+    begin = NativeSession.begin
+
+    async def begin_after_the_failure(session):
+        await begin(session)
+        await session.peers.wait_until(lambda: session.peers[0].signed_off)
+
+    with mock.patch.object(NativeSession, "begin", begin_after_the_failure if job.rank else begin):
+        group = dist.new_group()
+    text, cause = failure_of(group.monitored_barrier, timedelta(0))
+    assert (type(cause), cause.rank) == (tc.Abandoned, 0)
+    assert "could not be formed" not in text
+    job.meet()
+    dist.destroy_process_group()
 
 
 @on_ranks(2)

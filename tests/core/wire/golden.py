@@ -118,6 +118,10 @@ CONTROL = NOTICES | {
         control.Failure((), (), 3),
         b'{"type":"Failure","causes":[],"finder":3}',
     ),
+    "Failure in a body": (
+        control.Failure((PeerLost(1),), formed=True),
+        b'{"type":"Failure","causes":[{"type":"PeerLost","rank":1}],"formed":true}',
+    ),
     "Finished": (control.Finished(), b'{"type":"Finished"}'),
     "Ping": (control.Ping(), b'{"type":"Ping"}'),
     "Pong": (control.Pong(), b'{"type":"Pong"}'),

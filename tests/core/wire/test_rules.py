@@ -23,7 +23,7 @@ from trio_collective._core.wire import limits, records
 from trio_collective._core.wire.control import Control
 
 from . import golden, spec
-from .script import assert_refused, cause_of, play, saying
+from .script import assert_refused, cause_of, nothing, play, saying
 
 BROADCAST = spec.signature("broadcast", root=1)
 BEGUN = spec.first(b"", BROADCAST, 1, b"ab", 4)
@@ -372,3 +372,14 @@ async def test_an_absurd_shape_gives_a_notice_that_others_can_read(autojump_cloc
     )
     assert cause.rank == 1
     assert_acceptable(heard, "Failure")
+
+
+async def test_a_peer_cannot_have_started_its_body_before_every_rank_was_connected():
+    async def early(peer):
+        await peer.send(spec.greeting())
+        await peer.expect("Greeting")
+        await peer.send(spec.handshake(spec.hello(peer.rank, peer.size)))
+        cause = spec.record("PeerLost", rank=2)
+        await peer.send(spec.control("Failure", causes=[cause], formed=True))
+
+    await assert_refused("before every rank was connected", early, nothing)

@@ -82,11 +82,12 @@ class Blame:
         peer.signed_off = True
         recent = notice.recent[-_CALLS_SHOWN:]
         self._notices[peer.rank] = Failure(notice.causes[:1], recent, notice.finder)
-        if notice.causes and not self._state.decided.is_set():
+        if notice.causes and self._finder is None and not self._state.decided.is_set():
             finder = peer.rank if notice.finder is None else notice.finder
             causes = [retell(cause, finder, self._peers, self._waits) for cause in notice.causes]
             self._finder = finder if causes == list(notice.causes) else self._state.rank
-            self._state.fail(*causes)
+            fail = self._state.fail_once_open if notice.formed else self._state.fail
+            fail(*causes)
 
     def referred_to(self, peer: Peer) -> int | None:
         """The rank whose notice to wait for, if `peer` has failed without giving the cause."""
@@ -110,7 +111,8 @@ class Blame:
         is_long = isinstance(first, Deadlock) and len(first.cycle) > _LONGEST_CYCLE_PASSED_ON
         if is_long and self._finder is not None:
             causes = ()
-        self._peers.tell_all(Failure(causes, summarise(self._waits.recent_calls()), self._finder))
+        recent, formed = summarise(self._waits.recent_calls()), self._state.entered.is_set()
+        self._peers.tell_all(Failure(causes, recent, self._finder, formed))
 
     async def _with_absent_ranks(self, cause: Abandoned) -> Abandoned:
         absent = await self._inquirer.find_absent(cause.call, list(cause.waiting_for), PATIENCE)

@@ -88,10 +88,19 @@ class NativeSession(Session):
                     raise WireError("a goodbye before every block had ended")
                 peer.signed_off = True
             case control.Failure():
+                if message.formed and not self._state.entered.is_set():
+                    self._take_all_as_ready()
                 self._blame.on_notice(peer, message)
             case _:
                 assert_never(message)
         self.peers.changed()
+
+    def _take_all_as_ready(self) -> None:
+        """Another rank has heard every `Ready`, so its notice need not wait for a slow link."""
+        if self.peers.unconnected():
+            raise WireError("a failure in its block before every rank was connected")
+        for peer in self.peers.values():
+            peer.ready = True
 
     def _on_finished(self, peer: Peer) -> None:
         if not peer.decoder.between_messages:

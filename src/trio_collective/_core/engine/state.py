@@ -48,7 +48,7 @@ class State:
     """Invariants:
 
     - The first failure stands, except that an abandoned call gives way to the error that
-      cancelled it.
+      cancelled it. One that is held until the body starts counts as first.
     - Failing wakes the waiting calls before it cancels the scope, so that they raise the error
       group and not `Cancelled`.
     - Once the mesh is `closed`, no call starts, and none sleeps on a peer.
@@ -74,6 +74,8 @@ class State:
         self.failure: CollectiveErrorGroup | None = None
         #: Every cause that there has been, since the body may have caught one that was replaced.
         self.all_causes: list[Cause] = []
+        #: The causes of a failure that waits for the body to start.
+        self._held: tuple[Cause, ...] = ()
         #: This rank's own cancelled call.
         self.abandoned: Abandoned | None = None
         #: Connections that have ended, by rank, while the others are read for an earlier cause.
@@ -107,6 +109,8 @@ class State:
 
     def open(self) -> None:
         self._move(Phase.OPEN)
+        if self._held:
+            self.fail(*self._held)
 
     def begin_ending(self) -> None:
         self._move(Phase.ENDING)
@@ -116,7 +120,18 @@ class State:
 
     def fail(self, *causes: Cause) -> None:
         if not self.decided.is_set():
-            self._move(Phase.FAILED, *causes)
+            self._move(Phase.FAILED, *(self._held or causes))
+
+    def fail_once_open(self, *causes: Cause) -> None:
+        """Fail for what has happened in the body of a rank that was quicker to start it.
+
+        The mesh has formed, so entering must succeed here too. Otherwise a race would decide
+        whether a program's error came from opening the mesh or from using it.
+        """
+        if self.phase is Phase.FORMING:
+            self._held = causes
+        else:
+            self.fail(*causes)
 
     def abandon(self, cause: Abandoned) -> None:
         """Note that a cancelled call will fail the mesh, but interrupt nobody yet.

@@ -120,6 +120,8 @@ class Failure:
     recent: tuple[Tag, ...] = ()
     #: The rank that found the causes, if I only pass them on.
     finder: int | None = None
+    #: Whether my body had started, which shows that every rank is ready.
+    formed: bool = False
 
 
 Control = (
@@ -147,9 +149,9 @@ def encode_failure(notice: Failure, limit: int) -> bytes:
     A longer notice would break the format, and its receivers would then blame its sender.
     """
     for causes, recent in ((notice.causes[:MAX_RANKS], notice.recent), (notice.causes[:1], ())):
-        body = records.dumps(Failure(causes, recent, notice.finder))
+        body = records.dumps(attrs.evolve(notice, causes=causes, recent=recent))
         if len(body) <= limit:
             return body
     first = notice.causes[0]
     summary = TransportError(f"a {type(first).__name__} too long to pass on: {str(first)[:2000]}")
-    return records.dumps(Failure((summary,), (), notice.finder))
+    return records.dumps(attrs.evolve(notice, causes=(summary,), recent=()))
