@@ -44,7 +44,8 @@ async def blame_suspects(state: State, peers: Peers) -> None:
         before = progress
         for _ in range(_TURNS_PER_READ):
             await trio.lowlevel.cancel_shielded_checkpoint()
-    state.fail(*sorted(state.suspects.values(), key=lambda suspect: suspect.rank or 0))
+    if not state.held:
+        state.fail(*sorted(state.suspects.values(), key=lambda suspect: suspect.rank or 0))
 
 
 def retell(cause: Cause, finder: int, peers: Peers, waits: Waits) -> Cause:
@@ -111,7 +112,8 @@ class Blame:
         is_long = isinstance(first, Deadlock) and len(first.cycle) > _LONGEST_CYCLE_PASSED_ON
         if is_long and self._finder is not None:
             causes = ()
-        recent, formed = summarise(self._waits.recent_calls()), self._state.entered.is_set()
+        recent = summarise(self._waits.recent_calls())
+        formed = self._state.entered.is_set() or bool(self._state.held)
         self._peers.tell_all(Failure(causes, recent, self._finder, formed))
 
     async def _with_absent_ranks(self, cause: Abandoned) -> Abandoned:

@@ -1,9 +1,11 @@
 """The native wire's session: its control messages, and beginning and ending together.
 
-A body starts once every rank has said `Ready`. Ending takes two rounds. A rank whose body has ended
-says `Finished`, after which it sends no more data. Once it has heard that from everyone, it has all
-that was ever sent to it, and can check that nothing is left over. If so it says `Goodbye`, and its
-block ends normally when every peer has said that too.
+A body starts once every rank has said `Ready`, or a failure's notice shows that they all have.
+
+Ending takes two rounds. A rank whose body has ended says `Finished`, after which it sends no more
+data. Once it has heard that from everyone, it has all that was ever sent to it, and can check that
+nothing is left over. If so it says `Goodbye`, and its block ends normally when every peer has said
+that too.
 """
 
 import contextlib
@@ -96,7 +98,10 @@ class NativeSession(Session):
         self.peers.changed()
 
     def _take_all_as_ready(self) -> None:
-        """Another rank has heard every `Ready`, so its notice need not wait for a slow link."""
+        """Another rank has heard every `Ready`, so its notice need not wait for a slow link.
+
+        That link may not even have settled, which does no harm, since no call will start.
+        """
         if self.peers.unconnected():
             raise WireError("a failure in its block before every rank was connected")
         for peer in self.peers.values():

@@ -75,7 +75,7 @@ class State:
         #: Every cause that there has been, since the body may have caught one that was replaced.
         self.all_causes: list[Cause] = []
         #: The causes of a failure that waits for the body to start.
-        self._held: tuple[Cause, ...] = ()
+        self.held: tuple[Cause, ...] = ()
         #: This rank's own cancelled call.
         self.abandoned: Abandoned | None = None
         #: Connections that have ended, by rank, while the others are read for an earlier cause.
@@ -109,8 +109,8 @@ class State:
 
     def open(self) -> None:
         self._move(Phase.OPEN)
-        if self._held:
-            self.fail(*self._held)
+        if self.held:
+            self.fail(*self.held)
 
     def begin_ending(self) -> None:
         self._move(Phase.ENDING)
@@ -120,7 +120,7 @@ class State:
 
     def fail(self, *causes: Cause) -> None:
         if not self.decided.is_set():
-            self._move(Phase.FAILED, *(self._held or causes))
+            self._move(Phase.FAILED, *(self.held or causes))
 
     def fail_once_open(self, *causes: Cause) -> None:
         """Fail for what has happened in the body of a rank that was quicker to start it.
@@ -129,7 +129,7 @@ class State:
         whether a program's error came from opening the mesh or from using it.
         """
         if self.phase is Phase.FORMING:
-            self._held = causes
+            self.held = causes
         else:
             self.fail(*causes)
 

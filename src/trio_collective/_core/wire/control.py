@@ -120,7 +120,7 @@ class Failure:
     recent: tuple[Tag, ...] = ()
     #: The rank that found the causes, if I only pass them on.
     finder: int | None = None
-    #: Whether my body had started, which shows that every rank is ready.
+    #: Whether some rank's body had started, which shows that every rank is ready.
     formed: bool = False
 
 
