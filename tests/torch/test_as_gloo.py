@@ -59,6 +59,8 @@ def test_gloo_groups_beside_a_world_that_is_bound_to_a_device(job):
         job.init("fake", device_id=torch.device("cuda:0"))
     group = dist.new_group(backend="gloo", pg_options=tc.Settings(max_payload=1000))
     assert (group.name(), total(1, group)) == ("trio", 2)
+    # Otherwise the quicker rank's failure could end the slower one's first call.
+    job.meet()
     assert "max_payload" in failure_of(dist.all_reduce, torch.ones(1000), group=group)[0]
 
 
