@@ -35,12 +35,15 @@ def ring(*_):
 
 signal.signal(signal.SIGALRM, ring)
 
-def signal_once_waiting(mesh, number):
+def signal_once(condition, number):
     def watch():
-        while not mesh.statistics().waits:
+        while not condition():
             time.sleep(0.001)
         os.kill(os.getpid(), number)
     threading.Thread(target=watch).start()
+
+def signal_once_waiting(mesh, number):
+    signal_once(lambda: mesh.statistics().waits, number)
 """
 
 
@@ -92,8 +95,8 @@ def test_ctrl_c_leaves_the_block_as_itself_and_the_peer_is_told(where):
 def test_a_handler_that_raises_withdraws_an_idle_call_and_abandons_one_that_has_begun():
     source = """
         other = blocking.Listener.bind("127.0.0.1")
-        signal.setitimer(signal.ITIMER_REAL, 0.05)
         try:
+            signal_once(lambda: other._is_handed_over, signal.SIGALRM)
             blocking.open_mesh(0, other, [other.address, "127.0.0.1:1"])
         except Alarm:
             print("not-joined")
