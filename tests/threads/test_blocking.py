@@ -659,7 +659,7 @@ def test_close_with_an_error_or_at_its_timeout_fails_the_peers(submitted):
 
     own, other = run(error=KeyError("why"))
     assert (own, cause(other, PeerFailed).type_name) == (None, "KeyError")
-    own, other = run(timeout=0.05)
+    own, other = run(timeout=0.5)
     assert type(own) is TimeoutError
     assert "waiting for rank 1" in str(own)
     assert cause(other, PeerFailed).rank == 0
