@@ -44,6 +44,7 @@ async def blame_suspects(state: State, peers: Peers) -> None:
         before = progress
         for _ in range(_TURNS_PER_READ):
             await trio.lowlevel.cancel_shielded_checkpoint()
+    # A held failure is that earlier cause, and takes effect as the body starts.
     if not state.held:
         state.fail(*sorted(state.suspects.values(), key=lambda suspect: suspect.rank or 0))
 
