@@ -1,5 +1,6 @@
 """Every collective gives what it gives on gloo."""
 
+import itertools
 import threading
 import warnings
 from datetime import timedelta
@@ -241,26 +242,41 @@ def test_strided_tensors_change_out_of_autograds_sight_and_in_inference_mode(job
 
 
 @on_ranks(2)
-def test_the_profiler_sees_each_call_from_its_start_to_its_end(job):
+def test_the_profiler_sees_each_call_with_its_shapes(job):
     warnings.simplefilter("ignore", UserWarning)
     tensor = torch.ones(2, 3)
     dist.all_reduce(tensor)
     with torch.profiler.profile(record_shapes=True) as profile:
-        with torch.profiler.record_function("around"):
-            work = dist.all_reduce(tensor, async_op=True)
-            work.wait()
+        dist.all_reduce(tensor, async_op=True).wait()
         dist.broadcast(tensor.t(), 0)
         (dist.recv if job.rank else dist.send)(tensor[0], 1 - job.rank)
-        late = dist.barrier(async_op=True) if job.rank == 0 else None
-    job.meet()
-    (late or dist.barrier(async_op=True)).wait()
-    around, *events = [e for e in profile.events() if e.name.startswith(("trio:", "around"))]
-    assert [(event.name, event.input_shapes) for event in events[:3]] == [
+    events = [e for e in profile.events() if e.name.startswith("trio:") and e.name != "trio:wait"]
+    assert [(event.name, event.input_shapes) for event in events] == [
         ("trio:all_reduce", [[2, 3]]),
         ("trio:broadcast", [[3, 2]]),
         ("trio:recv" if job.rank else "trio:send", [[3]]),
     ]
-    assert events[0].time_range.end <= around.time_range.end
+
+
+@on_ranks(2)
+def test_no_event_outlives_the_profiler_though_its_call_does(job):
+    """torch would write the end of such an event into memory that it has freed."""
+    warnings.simplefilter("ignore", UserWarning)
+    if job.rank == 1:
+        job.meet()
+        dist.send(torch.ones(1), 0)
+        dist.barrier()
+        return
+    with torch.profiler.profile() as profile, torch.profiler.record_function("around"):
+        late = [dist.barrier(async_op=True), dist.irecv(torch.ones(1), 1)]
+        with pytest.raises(dist.DistBackendError, match="timed out"):
+            late[0].wait(timedelta(milliseconds=1))
+    job.meet()
+    assert [work.wait() for work in late] == [True, True]
+    around, *events = [e for e in profile.events() if e.name.startswith(("trio:", "around"))]
+    assert [event.name for event in events] == ["trio:barrier", "trio:recv", "trio:wait"]
+    moments = [moment for e in events for moment in (e.time_range.start, e.time_range.end)]
+    assert all(a < b for a, b in itertools.pairwise([*moments, around.time_range.end]))
 
 
 @on_ranks(2)

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 
 from .._checks import as_int
-from .._core import Group
 from . import _collectives as collectives
 from . import _internals as internals
 from ._copies import Copies, is_usable_in_place
@@ -35,9 +34,7 @@ class Calls:
         self.mesh = mesh
         self._index, self._size = mesh.request.index, len(mesh.request.ranks)
 
-    def _prepare(
-        self, title: str, make: Make, outputs: Tensors, inputs: Tensors, *args: object
-    ) -> Step:
+    def _prepare(self, make: Make, outputs: Tensors, inputs: Tensors, *args: object) -> Step:
         """Check a call, so that one which is refused does not happen, and return its step."""
         if all(map(is_usable_in_place, inputs if outputs is inputs else (*outputs, *inputs))):
             step = make(outputs, inputs, *args)
@@ -45,22 +42,19 @@ class Calls:
             copies = Copies(outputs, inputs)
             step = copies.around(make(copies.outputs, copies.inputs, *args))
         self.mesh.calls += 1
-        if internals.is_profiling():
-            # gloo has one title for all the forms of a call.
-            title = title.removesuffix("_single").removesuffix("_coalesced")
-            return _profiled(step, f"{self.mesh.request.backend_name}:{title}", inputs)
         return step
 
     def _call(
         self, opts: Any, timeout: Timeout, make: Make, outputs: Tensors, inputs: Tensors, *args: Any
     ) -> Work:
         """Start a collective. The name of the function `make` is its title in the profiler."""
-        mesh, step = self.mesh, self._prepare(make.__name__, make, outputs, inputs, *args)
+        mesh, step = self.mesh, self._prepare(make, outputs, inputs, *args)
         timeout = opts if isinstance(opts, timedelta) else getattr(opts, "timeout", timeout)
         work = Work(mesh, outputs)
         if getattr(opts, "asyncOp", True):
-            return work.start(mesh.submit, step, mesh.seconds(timeout))
-        mesh.run(step, mesh.seconds(timeout))
+            submit = mesh.profiled(mesh.submit, make.__name__, inputs)
+            return work.start(submit, step, mesh.seconds(timeout))
+        mesh.profiled(mesh.run, make.__name__, inputs)(step, mesh.seconds(timeout))
         return work
 
     def _member(self, rank: int, what: str) -> int:
@@ -92,8 +86,9 @@ class Calls:
         timeout = getattr(timeout, "timeout", timeout)  # From C++ it comes in an options object.
         given = -1 if timeout is None or self._index else timeout.total_seconds()
         seconds = given if given >= 0 else mesh.seconds(None)
+        step = self._prepare(collectives.barrier, (), ())
         try:
-            mesh.run(self._prepare("monitored_barrier", collectives.barrier, (), ()), seconds)
+            mesh.profiled(mesh.run, "monitored_barrier")(step, seconds)
         except dist.DistBackendError as error:
             found = getattr(error.__cause__, "exceptions", ())
             absent = sorted({rank for cause in found for rank in cause.culprits} - {ranks[0]})
@@ -258,10 +253,12 @@ class Calls:
         if not -(2**63) <= tag < 2**63:
             raise ValueError(f"the tag {tag} does not fit in 64 bits")
         transfer, outputs = Transfer(kind, peer, tag), tensors if kind == "recv" else ()
-        title = "recvAnySource" if peer is None else kind
+        post = self.mesh.profiled(
+            self.mesh.post, "recvAnySource" if peer is None else kind, tensors
+        )
         # A receive's tensor is an input too, since a shorter message leaves its end as it was.
-        step = self._prepare(title, self.mesh.transfers.step, outputs, tensors, transfer)
-        return Work(self.mesh, tensors, transfer).start(self.mesh.post, transfer, step)
+        step = self._prepare(self.mesh.transfers.step, outputs, tensors, transfer)
+        return Work(self.mesh, tensors, transfer).start(post, transfer, step)
 
     # The group itself
 
@@ -294,15 +291,3 @@ def _one(tensors: Any) -> Tensors:
     if len(listed) != 1:
         raise ValueError(f"this call takes one tensor from each rank, not {len(listed)}")
     return listed
-
-
-def _profiled(step: Step, title: str, inputs: Tensors) -> Step:
-    end_event = internals.begin_profiler_event(title, inputs)
-
-    async def profiled_step(group: Group) -> None:
-        try:
-            await step(group)
-        finally:
-            end_event()
-
-    return profiled_step

@@ -10,10 +10,10 @@ The mesh counts its members from 0. It is told their global ranks, which its mes
 
 import math
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from datetime import timedelta
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 import attrs
 import trio
@@ -32,8 +32,11 @@ from .._core import (
     join_process_group,
 )
 from .._threads import Driver, Future
-from ._tensors import Step
+from . import _internals as internals
+from ._tensors import Step, Tensors
 from ._transfers import Transfer, Transfers, Unanswered
+
+T = TypeVar("T")
 
 #: The driver's queue for collectives.
 _LANE: Final = ""
@@ -119,6 +122,29 @@ class GroupMesh:
         self.transfers.post(transfer)
         # In the background, since closing must not wait for a partner that may never come.
         return self._driver.submit(self._carry_out, step, background=True)
+
+    def profiled(
+        self, function: Callable[..., T], title: str, inputs: Tensors = ()
+    ) -> Callable[..., T]:
+        """`function`, with an event around it if torch's profiler is running on this thread.
+
+        The event must end before its caller goes on, even if the call itself does not. The caller
+        might stop the profiler, and torch would then write the end into memory that it has freed.
+        """
+        if not internals.is_profiling():
+            return function
+        # gloo has one title for all the forms of a call.
+        title = title.removesuffix("_single").removesuffix("_coalesced")
+
+        def with_event(*args: object) -> T:
+            end = internals.begin_profiler_event(f"{self.request.backend_name}:{title}", inputs)
+            try:
+                return function(*args)
+            finally:
+                # Ending it on another thread marks it as asynchronous, as gloo's events are.
+                self._driver.run_sync(end)
+
+        return with_event
 
     async def _take_turn(self, step: Step, timeout: float) -> None:
         self._started, self._allowed = trio.current_time(), timeout

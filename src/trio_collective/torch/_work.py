@@ -45,7 +45,8 @@ class Work(dist.Work):  # type: ignore[misc]
         if self._future is None:
             return True
         try:
-            ended = self._wait_for(self._future, timeout)
+            wait_for = self._mesh.profiled(self._wait_for, "wait")
+            ended = self._future.done() or wait_for(self._future, timeout)
             ended = ended and self._wait_for_callbacks(timeout.total_seconds() if timeout else None)
         except trio.ClosedResourceError:
             raise self._mesh.error() from None
