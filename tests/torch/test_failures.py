@@ -17,6 +17,7 @@ import torch.distributed as dist  # noqa: E402
 
 import trio_collective as tc  # noqa: E402
 from trio_collective._core.engine.native import NativeSession  # noqa: E402
+from trio_collective.torch import _internals as internals  # noqa: E402
 
 from ..threads.signals import Signal, at_every_point, interrupt  # noqa: E402
 from .ranks import on_ranks  # noqa: E402
@@ -237,6 +238,24 @@ def test_ctrl_c_fails_the_group_and_leaves_nothing_to_wait_for(job):
         else:
             _, cause = failure_of(dist.recv, torch.ones(1), 0, group)
             assert (cause.rank, cause.type_name) == (0, "KeyboardInterrupt")
+
+
+@on_ranks(1)
+def test_ctrl_c_lets_no_profiler_event_end_after_its_caller_has_gone_on(job):
+    ended, gone_on = threading.Event(), threading.Event()
+
+    def end_event():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        # A caller that does not wait for this has that long to show it.
+        gone_on.wait(0.1)
+        ended.set()
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    internals.is_profiling, internals.begin_profiler_event = lambda: True, lambda *_: end_event
+    with pytest.raises(KeyboardInterrupt):
+        dist.barrier()
+    assert ended.is_set()
+    gone_on.set()
 
 
 @pytest.mark.long

@@ -141,8 +141,13 @@ class GroupMesh:
             try:
                 return function(*args)
             finally:
-                # Ending it on another thread marks it as asynchronous, as gloo's events are.
-                self._driver.run_sync(end)
+                try:
+                    # Ending it on another thread marks it as asynchronous, as gloo's events are.
+                    self._driver.run_sync(end)
+                except BaseException:
+                    # After an interrupt the end is still queued, so wait behind it.
+                    self._driver.run_sync(lambda: None)
+                    raise
 
         return with_event
 
