@@ -182,6 +182,18 @@ def vllm(folder):
     return [*results, parallel_state.in_the_same_node_as(group.cpu_group)]
 
 
+def exit_without_finalising():
+    """A worker thread of gloo's that frees a tensor while Python finalises aborts the process.
+
+    Those threads outlive `destroy_process_group`, because the engines keep their groups.
+    """
+    # A rank that left first could break the other's last call, and a barrier would be one too.
+    store = dist.distributed_c10d._get_default_store()
+    store.set(f"finished/{RANK}", "")
+    store.wait(["finished/0", "finished/1"])
+    os._exit(0)
+
+
 def main(name, folder):
     backends, register = [], dist.distributed_c10d._register_process_group
 
@@ -194,6 +206,8 @@ def main(name, folder):
     is_script = name.startswith("test_")
     result = (functools.partial(accelerate_script, name) if is_script else globals()[name])(folder)
     (folder / f"{RANK}.json").write_text(json.dumps({"result": result, "backends": backends}))
+    if "gloo" in backends:
+        exit_without_finalising()
     if dist.is_initialized():
         dist.destroy_process_group()
 
