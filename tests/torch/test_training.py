@@ -130,6 +130,8 @@ def run_programs(backend, job):
     if backend == "trio":
         # A rank's failure must come out of backward(), through DDP's C++, as an exception.
         model = nn.parallel.DistributedDataParallel(make_model())
+        # Otherwise the quicker ranks' failure could end a slower one's calls in the line above.
+        job.meet()
         try:
             dist.barrier() if job.rank == 3 else train(model)
         except RuntimeError as error:
