@@ -224,8 +224,7 @@ def test_lengths_on_two_sides_of_a_threshold_are_a_length_mismatch(transport, si
 
     for rank, outcome in enumerate(transport.outcomes(size, body)):
         error = cause(outcome, LengthMismatch)
-        # A slow rank may hear rank 1's account before it has seen the difference for itself.
-        if rank == 1 or error.observer == 1:
-            assert (error.observer, error.expected, error.found) == (1, odd, usual)
+        if rank == 1:
+            assert (error.expected, error.found) == (odd, usual)
         else:
             assert (error.rank, error.expected, error.found) == (1, usual, odd)
